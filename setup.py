@@ -1,0 +1,44 @@
+"""Compiles every module that has a .pxd file beside it."""
+
+import os
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+SOURCE = Path("src")
+JOBS = len(os.sched_getaffinity(0))
+
+# C types come from the .pxd files and by inference, which leaves the annotations to mypy.
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,
+    "infer_types": True,
+    "cdivision": True,
+    "auto_pickle": False,
+}
+
+extensions = [
+    Extension(
+        ".".join(module.relative_to(SOURCE).with_suffix("").parts),
+        [str(module)],
+        include_dirs=[numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        extra_compile_args=["-O2", "-g0"],
+    )
+    for module in sorted(SOURCE.rglob("*.py"))
+    if module.with_suffix(".pxd").exists()
+]
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            build_dir="build/cython",
+            include_path=[str(SOURCE)],
+            nthreads=JOBS,
+            compiler_directives=DIRECTIVES,
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )

@@ -1,0 +1,50 @@
+"""Arrays on and off a GPU at the speed of the link, through pooled memory."""
+
+from memferry.arrays.array import Array
+from memferry.arrays.create import empty, pinned_empty, zeros
+from memferry.backends.device import Device, Event, Stream
+from memferry.backends.discovery import device, devices
+from memferry.configuration import configure
+from memferry.errors import DeviceError, Error, FormatError, OutOfMemory
+from memferry.memory.pool import Pool
+from memferry.memory.registry import get_resource, set_resource, using
+from memferry.memory.resource import Buffer, Resource, trim
+from memferry.memory.sources import DeviceMemory, DriverPool, HostMemory, PinnedMemory
+from memferry.memory.stats import Stats
+from memferry.transfer.api import copy, to_device, to_host
+from memferry.transfer.handle import Transfer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "Device",
+    "DeviceError",
+    "DeviceMemory",
+    "DriverPool",
+    "Error",
+    "Event",
+    "FormatError",
+    "HostMemory",
+    "OutOfMemory",
+    "PinnedMemory",
+    "Pool",
+    "Resource",
+    "Stats",
+    "Stream",
+    "Transfer",
+    "configure",
+    "copy",
+    "device",
+    "devices",
+    "empty",
+    "get_resource",
+    "pinned_empty",
+    "set_resource",
+    "to_device",
+    "to_host",
+    "trim",
+    "using",
+    "zeros",
+]

@@ -1,0 +1,3 @@
+from memferry.cli.main import app
+
+app(prog_name="memferry")

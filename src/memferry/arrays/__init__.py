@@ -1,0 +1,1 @@
+"""Arrays: our own, other libraries', and trees of them."""

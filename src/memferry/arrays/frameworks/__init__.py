@@ -1,0 +1,1 @@
+"""How each library's arrays are read and made."""

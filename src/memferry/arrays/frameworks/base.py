@@ -1,0 +1,140 @@
+"""What memferry needs from an array library, with the answers for its own arrays and NumPy's."""
+
+import importlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.memferry.arrays.array import array_over
+from cython.cimports.memferry.arrays.view import describe, numpy_over, of_numpy
+from cython.cimports.memferry.backends.base import DEVICE
+from cython.cimports.memferry.memory.registry import current
+from cython.cimports.memferry.memory.resource import ALIGNMENT
+
+from memferry.arrays.array import Array
+from memferry.arrays.view import View
+from memferry.backends.device import Device, Stream
+from memferry.memory.resource import Buffer, Resource
+
+BYTE = np.dtype(np.uint8)
+
+
+def import_extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"framework={name!r} needs {name}: install memferry's [{name}] extra") from error
+
+
+class Framework:
+    wraps_late: bool  # its arrays are immutable, so results are wrapped by `finish` once they are filled
+    can_assign: bool  # it has `assign`
+
+    def read(self, array: Any) -> View:
+        raise NotImplementedError
+
+    def current_stream(self, device: Device) -> Stream:
+        return device.default()
+
+    def result_strides(self, source: View) -> tuple[int, ...]:
+        return source.dense_strides()
+
+    def check(self, dtype: Any, device: Device | None) -> int:
+        """Raise unless the framework has arrays of this type there."""
+        return 0
+
+    def can_allocate_on(self, stream: Stream) -> bool:
+        """Whether `allocate` works for a user's stream as it is. Ours go through `allocating_on`."""
+        return True
+
+    def allocating_on(self, stream: Stream) -> AbstractContextManager[Any] | None:
+        """The context, if one is needed, in which to call `allocate` for a stream of ours."""
+        return None
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, stream: Stream) -> View:
+        """A dense device array, usable on `stream`. The view's owner is what the user gets."""
+        self.check(dtype, stream.device)
+        view = _allocate(shape, strides, dtype, current(stream.device, DEVICE), stream)
+        view.framework = self
+        view.owner = self.wrap_device(view.part(view.address, shape, strides, dtype))
+        return view
+
+    def allocate_host(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, resource: Resource
+    ) -> View:
+        self.check(dtype, None)
+        view = _allocate(shape, strides, dtype, resource, None)
+        view.framework = self
+        view.buffer.expose()
+        view.owner = self.wrap_host(_numpy_of(view))
+        return view
+
+    def wrap_device(self, view: View) -> Any:
+        return array_over(view)
+
+    def wrap_host(self, array: Any) -> Any:
+        return array
+
+    def finish(self, array: Any) -> Any:
+        return array
+
+    def hand_over(self, view: View, stream: Stream, first: bool) -> int:
+        """Note that a result will be used on `stream`, which is behind the work that filled it."""
+        return view.buffer.hand_to(stream) if first else view.buffer.used_on(stream)
+
+    def secure(self, view: View, written: bool) -> int:
+        """Prepare a user's array for a transfer that writes it, or that outlasts the call."""
+        return 0
+
+    def assign(self, dst: Any, src: Any) -> None:
+        """Copy between two of its arrays of any layout, on one device and on its current stream."""
+        raise NotImplementedError
+
+
+def _allocate(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, resource: Resource, stream: Stream | None
+) -> View:
+    view = describe(0, shape, strides, dtype, None)
+    buffer = resource.new_buffer(view.nbytes, stream)
+    view.address = view.low = buffer.block.address
+    view.high = view.address + view.nbytes
+    view.fresh, view.slack_bytes = True, ALIGNMENT
+    view.attach(buffer)
+    return view
+
+
+def _numpy_of(view: View) -> Any:
+    return numpy_over(view.address, view.shape, view.strides, view.dtype, view.keeper)
+
+
+class OwnArrays(Framework):
+    """`Array` and `Buffer`."""
+
+    def read(self, array: Any) -> View:
+        buffer = cython.declare(Buffer)
+        if isinstance(array, Array):
+            own = cython.cast(Array, array).view
+            buffer = own.buffer
+            view = describe(own.address, own.shape, own.strides, own.dtype, array)
+        else:
+            buffer = array
+            view = describe(buffer.address(), (buffer.block.nbytes,), None, BYTE, array)
+            view.raw = True
+        view.attach(buffer)
+        return view
+
+
+class NumPy(Framework):
+    def read(self, array: Any) -> View:
+        if type(array) is not np.ndarray and hasattr(array, "_mask"):
+            raise TypeError("a masked array would lose its mask; move array.filled() and array.mask instead")
+        return of_numpy(array)
+
+    def check(self, dtype: Any, device: Device | None) -> int:
+        if device is not None and not device.started().host_visible:
+            raise ValueError(f"framework='numpy' is for host memory and the CPU device, not for {device}")
+        return 0
+
+    def wrap_device(self, view: View) -> Any:
+        return _numpy_of(view)

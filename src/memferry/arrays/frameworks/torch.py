@@ -1,0 +1,142 @@
+"""PyTorch tensors. On a GPU, results come from PyTorch's own allocator."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cython
+from cython.cimports.memferry.arrays.view import describe
+from cython.cimports.memferry.backends import discovery
+
+from memferry.arrays.dtypes import from_torch, to_torch
+from memferry.arrays.frameworks.base import Framework, import_extra
+from memferry.arrays.view import View
+from memferry.backends.device import Device, Stream
+from memferry.errors import OutOfMemory
+from memferry.memory.resource import trim
+
+
+class Torch(Framework):
+    _ours_by_handle: dict[int, Stream]
+    _theirs: dict[Stream, Any]
+    _places: dict[Device, Any]
+    _slack_bytes: int
+
+    def __init__(self) -> None:
+        self.can_assign = True
+        self._torch = import_extra("torch")
+        self._strided = self._torch.strided
+        # The public call builds a stream object, which takes as long as a small transfer.
+        self._raw_stream = getattr(self._torch._C, "_cuda_getCurrentRawStream", None)
+        self._ours_by_handle = {}
+        self._theirs = {}
+        self._places = {}
+
+    def read(self, array: Any) -> View:
+        on_gpu = array.is_cuda
+        if array.layout is not self._strided or array.is_nested or array.is_quantized:
+            raise TypeError("a sparse, nested or quantised tensor cannot be moved; move its dense parts")
+        if not on_gpu and not array.is_cpu:
+            raise TypeError(f"a tensor on {array.device} cannot be moved")
+        tensor = array.detach().resolve_conj().resolve_neg() if array.is_conj() or array.is_neg() else array
+        dtype = from_torch(tensor.dtype)
+        itemsize = dtype.itemsize
+        strides = tuple([stride * itemsize for stride in tensor.stride()])
+        view = describe(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor)
+        if view.nbytes and not view.address:
+            raise TypeError(f"this {type(array).__name__} has no memory of its own; move its local tensor")
+        view.readonly = tensor is not array
+        if on_gpu:
+            view.device = discovery.device(tensor.get_device())
+            view.stream = self.current_stream(view.device)
+        return view
+
+    def current_stream(self, device: Device) -> Stream:
+        if device.started().host_visible or self._raw_stream is None:
+            return device.default()
+        handle = self._raw_stream(device.index)
+        if not handle:
+            return device.default()
+        stream = cython.declare(Stream, self._ours_by_handle.get(handle))
+        if stream is None:
+            stream = device.as_stream(self._torch.cuda.current_stream(device.index))
+            if stream.ref.durable and not stream._owned:
+                self._ours_by_handle[handle] = stream
+        return stream
+
+    def check(self, dtype: Any, device: Device | None) -> int:
+        to_torch(dtype)
+        return 0
+
+    def can_allocate_on(self, stream: Stream) -> bool:
+        return stream.backend.host_visible or stream.ref.id == self.current_stream(stream.device).ref.id
+
+    def allocating_on(self, stream: Stream) -> AbstractContextManager[Any] | None:
+        return None if stream.backend.host_visible else self._torch.cuda.stream(self._their_stream(stream))
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, stream: Stream) -> View:
+        if stream.backend.host_visible:
+            return Framework.allocate(self, shape, strides, dtype, stream)
+        place = self._places.get(stream.device)
+        if place is None:
+            place = self._places[stream.device] = self._torch.device(stream.device.name)
+            # PyTorch's own allocator rounds every size up to this.
+            self._slack_bytes = 512 if self._torch.cuda.get_allocator_backend() == "native" else 1
+        itemsize = dtype.itemsize
+        steps = tuple([stride // itemsize for stride in strides])
+        try:
+            tensor = self._torch.empty_strided(shape, steps, dtype=to_torch(dtype), device=place)
+        except self._torch.OutOfMemoryError:
+            trim()
+            try:
+                tensor = self._torch.empty_strided(shape, steps, dtype=to_torch(dtype), device=place)
+            except self._torch.OutOfMemoryError as error:
+                raise OutOfMemory(str(error)) from error
+        view = describe(tensor.data_ptr(), shape, strides, dtype, tensor)
+        view.framework, view.device, view.stream = self, stream.device, stream
+        view.fresh, view.slack_bytes = True, self._slack_bytes
+        return view
+
+    def wrap_device(self, view: View) -> Any:
+        return self.wrap_host(view.as_numpy())
+
+    def wrap_host(self, array: Any) -> Any:
+        dtype = array.dtype
+        if dtype.isbuiltin == 1:
+            return self._torch.from_numpy(array)
+        return self._torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(to_torch(dtype))
+
+    def hand_over(self, view: View, stream: Stream, first: bool) -> int:
+        if view.buffer is not None:
+            return Framework.hand_over(self, view, stream, first)
+        if stream.ref.id != view.stream.ref.id:
+            view.owner.record_stream(self._their_stream(stream))
+        return 0
+
+    def secure(self, view: View, written: bool) -> int:
+        # `tensor.data = ...` drops the storage while the tensor lives on.
+        view.keeper = view.owner.untyped_storage()
+        if written:
+            self._torch.autograd.graph.increment_version(view.owner)
+        return 0
+
+    def assign(self, dst: Any, src: Any) -> None:
+        dst.detach().copy_(src.detach())
+
+    def _their_stream(self, stream: Stream) -> Any:
+        """PyTorch keeps bare handles for as long as it likes, so a stream that it has seen is kept for good."""
+        theirs = self._theirs.get(stream)
+        if theirs is None:
+            cuda, index = self._torch.cuda, stream.device.index
+            theirs = (
+                cuda.ExternalStream(stream.ref.handle, index)
+                if stream.ref.handle
+                else cuda.default_stream(index)
+            )
+            self._theirs[stream] = theirs
+        return theirs
+
+    def active_streams(self, device: Device) -> list[Stream]:
+        return [self.current_stream(device)] if self._torch.cuda.is_initialized() else []
+
+    def empty_cache(self) -> None:
+        self._torch.cuda.empty_cache()

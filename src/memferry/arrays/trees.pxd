@@ -1,0 +1,19 @@
+cimport cython
+
+from memferry.arrays.view cimport View
+
+
+@cython.final
+cdef class Branch:
+    cdef object node
+    cdef list keys
+    cdef list values
+    cdef list children
+
+
+cdef Branch _open(object node)
+cdef object _flatten(object node, list views, int depth)
+cdef object flatten(object tree, list views)
+cdef object rebuild(object skeleton, object leaves)
+cdef object _reassemble(Branch branch, list values)
+cdef int align(object skeleton, object tree, list views) except -1

@@ -1,0 +1,1 @@
+"""Devices, streams and events, over the small interface that each back end implements."""

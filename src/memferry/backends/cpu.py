@@ -1,0 +1,217 @@
+"""The CPU back end: device memory is ordinary memory, streams are threads.
+
+It keeps a GPU's rules, so that the same pools and pipeline run on it and tests mean something: work is
+asynchronous, memory can run out, and a copy must lie within one pinned or device region.
+"""
+
+import os
+
+import cython
+from cython.cimports.libc.stdint import uintptr_t
+from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.memferry.backends import cpu_queue
+from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, NOT_READY, OK, PINNED, Region
+from cython.cimports.memferry.backends.cpu import Mark, tdelete, tfind, tsearch
+from cython.cimports.memferry.backends.cpu_queue import enqueue, has_reached
+from cython.cimports.memferry.system import native
+from cython.cimports.memferry.system.pages import map_pages, unmap_pages
+from cython.cimports.memferry.system.threads import back_off, now_ns
+
+from memferry.backends.base import Backend
+
+BAD_ADDRESS = cython.declare(cython.int, 1)
+BAD_STREAM = cython.declare(cython.int, 400)
+
+regions = cython.declare(cython.p_void)
+regions_mutex = cython.declare(native.pthread_mutex_t)
+
+
+def _compare(left: cython.p_void, right: cython.p_void) -> int:
+    """Regions that overlap are equal, so a one-byte region finds the one around it."""
+    a = cython.cast(cython.pointer[Region], left)
+    b = cython.cast(cython.pointer[Region], right)
+    if a.start + a.nbytes <= b.start:
+        return -1
+    return 1 if b.start + b.nbytes <= a.start else 0
+
+
+def _remember(region: Region) -> int:
+    entry = cython.cast(cython.pointer[Region], malloc(cython.sizeof(Region)))
+    if not entry:
+        return NO_MEMORY
+    entry[0] = region
+    native.lock(cython.address(regions_mutex))
+    node = tsearch(entry, cython.address(regions), _compare)
+    native.unlock(cython.address(regions_mutex))
+    if not node:
+        free(entry)
+    return OK if node else NO_MEMORY
+
+
+def _look_up(address: int, forget: bool) -> Region:
+    region = cython.declare(Region, Region(HOST, address, 1, -1))
+    native.lock(cython.address(regions_mutex))
+    node = tfind(cython.address(region), cython.address(regions), _compare)
+    if node:
+        entry = cython.cast(cython.pointer[cython.pointer[Region]], node)[0]
+        region = entry[0]
+        if forget:
+            tdelete(entry, cython.address(regions), _compare)
+            free(entry)
+    native.unlock(cython.address(regions_mutex))
+    return region
+
+
+def _is_reachable(address: int, nbytes: int) -> bool:
+    region = _look_up(address, False)
+    return region.kind != HOST and address + nbytes <= region.start + region.nbytes
+
+
+class CpuBackend(Backend):
+    _held_bytes: int
+
+    def __init__(self, ordinal: int, capacity_bytes: int, sibling: Backend | None) -> None:
+        self.ordinal = ordinal
+        self.model = "CPU"
+        self.total_bytes = capacity_bytes
+        self.host_visible = True
+        self._default = cpu_queue.open_queue(ordinal)
+        self.check(OK if self._default else NO_MEMORY, "create a stream")
+        self.enlist(sibling)
+
+    def set_capacity(self, nbytes: int) -> None:
+        self.total_bytes = nbytes
+
+    def free_bytes(self) -> int:
+        return self.total_bytes - min(self._held_bytes, self.total_bytes)
+
+    def explain(self, status: int) -> str:
+        if status == BAD_STREAM:
+            return "the stream is not one of this device's"
+        return "an address is not within one pinned or device allocation"
+
+    def _queue(self, stream: int) -> cython.pointer:
+        return cython.cast(cython.pointer[cpu_queue.Queue], stream) if stream else self._default
+
+    def allocate(self, nbytes: int, address: cython.pointer) -> int:
+        if native.add64(cython.address(self._held_bytes), nbytes) <= self.total_bytes:
+            address[0] = map_pages(nbytes)
+            if address[0] and _remember(Region(DEVICE, address[0], nbytes, self.ordinal)) == OK:
+                return OK
+            if address[0]:
+                unmap_pages(address[0], nbytes)
+        native.add64(cython.address(self._held_bytes), -nbytes)
+        return NO_MEMORY
+
+    def free(self, address: int, nbytes: int) -> int:
+        return self.free_async(address, nbytes, self.quiet.handle)
+
+    def allocate_async(self, pool: int, nbytes: int, stream: int, address: cython.pointer) -> int:
+        return self.allocate(nbytes, address)
+
+    def free_async(self, address: int, nbytes: int, stream: int) -> int:
+        _look_up(address, True)
+        # A driver's pool also lets a request count on memory whose free is still queued.
+        native.add64(cython.address(self._held_bytes), -nbytes)
+        return enqueue(self._queue(stream), cpu_queue.UNMAP, address, 0, nbytes)
+
+    def pin(self, address: int, nbytes: int) -> int:
+        return _remember(Region(PINNED, address, nbytes, self.ordinal))
+
+    def unpin(self, address: int) -> int:
+        return OK if _look_up(address, True).kind == PINNED else BAD_ADDRESS
+
+    def locate(self, address: int) -> Region:
+        return _look_up(address, False)
+
+    def create_stream(self, stream: cython.pointer) -> int:
+        stream[0] = cython.cast(uintptr_t, cpu_queue.open_queue(self.ordinal))
+        return OK if stream[0] else NO_MEMORY
+
+    def destroy_stream(self, stream: int) -> int:
+        self._queue(stream).in_use = False
+        return OK
+
+    def identify_stream(self, stream: int, id: cython.pointer) -> int:
+        if stream and not (cpu_queue.is_queue(stream) and self._queue(stream).ordinal == self.ordinal):
+            return BAD_STREAM
+        id[0] = self._queue(stream).id
+        return OK
+
+    def query_stream(self, stream: int) -> int:
+        queue = self._queue(stream)
+        return OK if has_reached(queue, native.load64(cython.address(queue.submitted))) else NOT_READY
+
+    def synchronize(self, stream: int) -> int:
+        queue = self._queue(stream)
+        ticket = native.load64(cython.address(queue.submitted))
+        started_ns = now_ns()
+        while not has_reached(queue, ticket):
+            back_off(started_ns)
+        return OK
+
+    def copy(self, dst: int, src: int, nbytes: int, stream: int) -> int:
+        if not (_is_reachable(dst, nbytes) and _is_reachable(src, nbytes)):
+            return BAD_ADDRESS
+        return enqueue(self._queue(stream), cpu_queue.COPY, dst, src, nbytes)
+
+    def zero(self, address: int, nbytes: int, stream: int) -> int:
+        return enqueue(self._queue(stream), cpu_queue.ZERO, address, 0, nbytes)
+
+    def create_event(self, event: cython.pointer) -> int:
+        event[0] = cython.cast(uintptr_t, calloc(1, cython.sizeof(Mark)))
+        if not event[0]:
+            return NO_MEMORY
+        cython.cast(cython.pointer[Mark], event[0]).queue = self._default
+        return OK
+
+    def destroy_event(self, event: int) -> int:
+        free(cython.cast(cython.p_void, event))
+        return OK
+
+    def record(self, event: int, stream: int) -> int:
+        queue = self._queue(stream)
+        if queue.ordinal != self.ordinal:
+            return BAD_STREAM
+        cython.cast(cython.pointer[Mark], event)[0] = Mark(
+            queue, native.load64(cython.address(queue.submitted))
+        )
+        return OK
+
+    def query_event(self, event: int) -> int:
+        mark = cython.cast(cython.pointer[Mark], event)
+        return OK if has_reached(mark.queue, mark.ticket) else NOT_READY
+
+    def wait_event(self, stream: int, event: int) -> int:
+        mark = cython.cast(cython.pointer[Mark], event)
+        return enqueue(
+            self._queue(stream), cpu_queue.WAIT_QUEUE, cython.cast(uintptr_t, mark.queue), mark.ticket, 0
+        )
+
+    def wait_device(self, stream: int, device: Backend) -> int:
+        status = cython.declare(cython.int, OK)
+        mark = cython.declare(Mark)
+        queue = cpu_queue.first_queue()
+        while queue and not status:
+            if queue.ordinal == device.ordinal:
+                mark = Mark(queue, native.load64(cython.address(queue.submitted)))
+                status = self.wait_event(stream, cython.cast(uintptr_t, cython.address(mark)))
+            queue = queue.next
+        return status
+
+    def write_flag(self, stream: int, flag: cython.pointer, value: int) -> int:
+        return enqueue(self._queue(stream), cpu_queue.WRITE_FLAG, cython.cast(uintptr_t, flag), value, 0)
+
+    def wait_flag(self, stream: int, flag: cython.pointer, value: int) -> int:
+        return enqueue(self._queue(stream), cpu_queue.WAIT_FLAG, cython.cast(uintptr_t, flag), value, 0)
+
+
+def _lock_regions() -> None:
+    native.lock(cython.address(regions_mutex))
+
+
+def _unlock_regions() -> None:
+    native.unlock(cython.address(regions_mutex))
+
+
+os.register_at_fork(before=_lock_regions, after_in_parent=_unlock_regions, after_in_child=_unlock_regions)

@@ -1,0 +1,39 @@
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
+
+from memferry.system.native cimport pthread_cond_t, pthread_mutex_t
+
+cdef enum Action:
+    COPY
+    ZERO
+    UNMAP
+    WRITE_FLAG
+    WAIT_FLAG
+    WAIT_QUEUE
+
+cdef struct Operation:
+    Action action
+    uintptr_t target
+    uint64_t operand
+    size_t nbytes
+    Operation* next
+
+cdef struct Queue:
+    pthread_mutex_t mutex
+    pthread_cond_t arrival
+    Operation* first
+    Operation* last
+    uint64_t submitted
+    uint64_t completed
+    uint64_t id
+    int ordinal
+    bint in_use
+    bint has_thread
+    Queue* next
+
+cdef Queue* open_queue(int ordinal) noexcept nogil
+cdef Queue* first_queue() noexcept nogil
+cdef bint is_queue(uintptr_t handle) noexcept nogil
+cdef int enqueue(Queue* queue, Action action, uintptr_t target, uint64_t operand, size_t nbytes) noexcept nogil
+cdef bint has_reached(Queue* queue, uint64_t ticket) noexcept nogil
+cdef bint _attempt(Operation* operation) noexcept nogil
+cdef void* _serve(void* argument) noexcept nogil

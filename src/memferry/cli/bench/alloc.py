@@ -1,0 +1,180 @@
+"""The cases of `memferry bench alloc`."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import memferry as mf
+from memferry.cli.bench.measure import (
+    Case,
+    Contender,
+    Row,
+    against_fastest,
+    gpu_cupy,
+    gpu_torch,
+    installed,
+    race,
+    random_bytes,
+    require_equal,
+)
+from memferry.cli.bench.peers import cuda_driver
+from memferry.sizes import GiB, KiB, MiB, format_size
+
+STEPS = 20_000
+
+# Which slot to replace, and with how many bytes.
+Script = list[tuple[int, int]]
+Player = Callable[[Script], None]
+
+
+def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
+    return {
+        "device blocks": partial(blocks, device, "device", largest_bytes),
+        "pinned blocks": partial(blocks, device, "pinned", largest_bytes),
+        "pinning": partial(pinning, device, largest_bytes),
+        "import": import_time,
+    }
+
+
+def _scripts(largest_bytes: int) -> dict[str, Script]:
+    """One size again and again; and 500 live blocks, log-uniform from 256 B to 16 MiB, replaced at random."""
+    random = np.random.default_rng(0)
+    sizes = np.exp2(random.uniform(8, np.log2(max(largest_bytes // 64, 512)), STEPS)).astype(int)
+    return {
+        "same size": [(0, 4 * KiB)] * STEPS,
+        "random churn": list(zip(random.integers(0, 500, STEPS).tolist(), sizes.tolist(), strict=True)),
+    }
+
+
+def _dropping(allocate: Callable[[int], object]) -> Player:
+    """For allocators whose blocks are freed with their Python object."""
+    live: list[object] = [None] * 500
+
+    def play(script: Script) -> None:
+        for slot, nbytes in script:
+            live[slot] = None
+            live[slot] = allocate(nbytes)
+
+    return play
+
+
+def _by_address(resource: Any) -> Player:
+    """RMM's quickest interface. The blocks that are left go with the resource."""
+    live: list[Any] = [None] * 500
+    allocate, deallocate = resource.allocate, resource.deallocate
+
+    def play(script: Script) -> None:
+        for slot, nbytes in script:
+            if live[slot]:
+                deallocate(*live[slot])
+            live[slot] = (allocate(nbytes), nbytes)
+
+    return play
+
+
+def _peers(device: mf.Device, kind: str) -> dict[str, Player]:
+    if device.kind == "cpu":
+        return {"NumPy": _dropping(partial(np.empty, dtype=np.uint8))}
+    peers = {}
+    if cupy := gpu_cupy(device):
+        peers["CuPy"] = _dropping(cupy.cuda.alloc if kind == "device" else cupy.cuda.alloc_pinned_memory)
+    if torch := gpu_torch(device):
+        place = {"device": torch.device("cuda")} if kind == "device" else {"pin_memory": True}
+        peers["PyTorch"] = _dropping(partial(torch.empty, dtype=torch.uint8, **place))
+    if rmm := installed("rmm"):
+        cuda_driver(device)
+        source = rmm.mr.CudaMemoryResource() if kind == "device" else rmm.mr.PinnedHostMemoryResource()
+        peers["RMM pool"] = _by_address(rmm.mr.PoolMemoryResource(source, 2 * GiB))
+        if kind == "device":
+            peers["RMM arena"] = _by_address(rmm.mr.ArenaMemoryResource(source, 4 * GiB))
+    return peers
+
+
+def _seconds_per_step(players: dict[str, Player], script: Script) -> dict[str, float]:
+    times = race({name: Contender(play, lambda: script) for name, play in players.items()})
+    return {name: seconds / len(script) for name, seconds in times.items()}
+
+
+def _check_blocks(resource: mf.Resource, script: Script) -> None:
+    """Blocks that overlapped would spoil each other's bytes."""
+    contents = [random_bytes(nbytes, seed) for seed, (_, nbytes) in enumerate(script[:100])]
+    buffers = [resource.allocate(content.nbytes) for content in contents]
+    mf.copy(buffers, contents).wait()
+    for buffer, content in zip(buffers, contents, strict=True):
+        require_equal(mf.to_host(buffer), content)
+
+
+def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
+    resource, peers = mf.get_resource(device, kind), _peers(device, kind)
+    on_gpu = device.kind != "cpu"
+    crowd_size = min(1_000_000, largest_bytes // KiB)
+
+    def with_address(nbytes: int) -> object:
+        buffer = resource.allocate(nbytes)
+        return buffer, buffer.ptr
+
+    for pattern, script in _scripts(largest_bytes).items():
+        case = f"Allocate and free, {kind}, {pattern}"
+        times = _seconds_per_step({"ours": _dropping(resource.allocate), **peers}, script)
+        ours = times.pop("ours")
+        yield from against_fastest(case, ours, times, 2 if on_gpu else None)
+        if kind == "pinned":
+            seen = _seconds_per_step({"ours": _dropping(with_address)}, script)["ours"]
+            yield from against_fastest(f"{case}, address read", seen, times, None)
+        # Every other block is freed, which leaves as many gaps as there are live blocks.
+        crowd = [resource.allocate(256) for _ in range(2 * crowd_size)][::2]
+        crowded = _seconds_per_step({"ours": _dropping(resource.allocate)}, script)["ours"]
+        _check_blocks(resource, script)
+        yield Row(f"{case}, {len(crowd):,} live", "s", crowded, "with few live", ours, 0.5)
+        del crowd
+
+
+def pinning(device: mf.Device, nbytes: int) -> Iterator[Row]:
+    pool = mf.Pool(mf.PinnedMemory(device))
+    with pool.allocate(nbytes + MiB):
+        case = f"Reserved for {(nbytes + MiB) / MiB:,.0f} MiB of pinned memory"
+        yield Row(
+            case,
+            "B",
+            pool.stats().reserved_bytes,
+            "asked for",
+            nbytes + MiB,
+            1 / 1.03 if nbytes == GiB else None,
+        )
+    if device.kind != "cuda":
+        return
+    driver = cuda_driver(device)
+    held: list[Any] = []
+
+    def release() -> None:
+        while held:
+            held.pop()()
+        pool.trim()
+
+    def theirs(_: None) -> None:
+        status, address = driver.cuMemHostAlloc(nbytes, 0)
+        if status:
+            raise mf.DeviceError(f"cuMemHostAlloc failed: {status!r}")
+        held.append(partial(driver.cuMemFreeHost, address))
+
+    times = race(
+        {
+            "ours": Contender(lambda _: held.append(pool.allocate(nbytes).close), release),
+            "theirs": Contender(theirs, release),
+        }
+    )
+    release()
+    yield Row(
+        f"Pin {format_size(nbytes)} from cold", "s", times["ours"], "cuMemHostAlloc", times["theirs"], 2
+    )
+
+
+def import_time() -> Iterator[Row]:
+    code = "import time, numpy; t = time.perf_counter(); import memferry; print(time.perf_counter() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    yield Row("import memferry, after NumPy", "s", statistics.median(times), "limit", 0.06, 1)

@@ -1,0 +1,140 @@
+"""The cases of `memferry bench transfers` in which something else runs at the same time."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import memferry as mf
+from memferry.cli.bench.measure import Case, Contender, Row, gpu_torch, race, random_bytes, require_equal
+from memferry.cli.bench.peers import link_seconds
+from memferry.sizes import KiB, MiB, format_size
+
+WINDOW_S = 1.0
+
+
+def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
+    found: dict[str, Case] = {"beside a spinning thread": partial(beside_spinner, device, largest_bytes)}
+    if torch := gpu_torch(device):
+        batch_bytes = min(largest_bytes, 256 * MiB)
+        found["launches beside uploads"] = partial(launches, torch, device, batch_bytes)
+        found["offload beside compute"] = partial(offload, torch, device, largest_bytes)
+        found["32 threads beside uploads"] = partial(many_threads, torch, device, batch_bytes)
+    return found
+
+
+@contextmanager
+def repeating(action: Callable[[], object]) -> Iterator[list[float]]:
+    """Run `action` over and over in another thread. Yields the list of how long each call took."""
+    stop, times = threading.Event(), list[float]()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(_time_calls, action, stop.is_set, times)
+        try:
+            yield times
+        finally:
+            stop.set()
+            running.result()
+
+
+def _time_calls(action: Callable[[], object], is_over: Callable[[], bool], times: list[float]) -> list[float]:
+    while not times or not is_over():
+        started = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def _time_window(action: Callable[[], object]) -> list[float]:
+    deadline = time.perf_counter() + WINDOW_S
+    return _time_calls(action, lambda: time.perf_counter() > deadline, [])
+
+
+def _p99(times: list[float]) -> float:
+    return float(np.percentile(times, 99))
+
+
+def _checked_upload(device: mf.Device, data: Any) -> Callable[[], object]:
+    require_equal(mf.to_host(mf.to_device(data, device)), data)
+    return partial(mf.to_device, data, device)
+
+
+def beside_spinner(device: mf.Device, nbytes: int) -> Iterator[Row]:
+    upload = _checked_upload(device, random_bytes(nbytes))
+    contender = {"upload": Contender(lambda _: upload(), lambda: None)}
+    alone = race(contender)["upload"]
+    with repeating(lambda: [None for _ in range(10_000)]):
+        crowded = race(contender)["upload"]
+    target = None if device.kind == "cpu" else 0.65
+    yield Row(
+        f"Upload {format_size(nbytes)} beside a spinning Python thread", "s", crowded, "alone", alone, target
+    )
+
+
+def launches(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
+    data = random_bytes(nbytes)
+    upload, launch = _checked_upload(device, data), partial(torch.zeros(1, device="cuda").add_, 1)
+    launch()
+    idle = _time_window(launch)
+    with repeating(upload) as uploads:
+        busy = _time_window(launch)
+    with repeating(torch.from_numpy(data).cuda):
+        plain = _time_window(launch)
+    case = f"Launches beside {format_size(nbytes)} uploads"
+    yield Row(f"{case}, p99", "s", _p99(busy), "limit", 100e-6, 1)
+    yield Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "idle", len(idle) / WINDOW_S, 0.6)
+    yield Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "beside .cuda()", len(plain) / WINDOW_S)
+    yield Row(
+        f"{case}, the uploads", "s", float(np.mean(uploads)), "link", link_seconds(device, data, True), 0.65
+    )
+
+
+def offload(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
+    data = random_bytes(nbytes)
+    tensor = mf.to_device(data, device, framework="torch")
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+
+    def step(pinned: bool | None) -> Any:
+        transfer = None if pinned is None else mf.to_host(tensor, pinned=pinned, wait=False)
+        for _ in range(40):
+            matrix @ matrix
+        torch.cuda.current_stream().synchronize()
+        return transfer and transfer.result()
+
+    check = partial(require_equal, expected=data)
+    times = race(
+        {
+            "alone": Contender(step, lambda: None),
+            "": Contender(step, lambda: False, check),
+            ", pinned=True": Contender(step, lambda: True, check),
+        }
+    )
+    for label in ("", ", pinned=True"):
+        case = f"A step beside offloading {format_size(nbytes)}{label}"
+        yield Row(case, "s", times[label], "alone", times["alone"], 1 / 1.05)
+
+
+def many_threads(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
+    data = random_bytes(nbytes)
+    results = [random_bytes(64 * KiB, seed) for seed in range(32)]
+    tensors = mf.to_device(results, device, framework="torch")
+
+    def p99(download: Callable[[Any], Any], upload: Callable[[], object]) -> float:
+        def work(tensor: Any, expected: Any) -> list[float]:
+            times = _time_window(partial(download, tensor))
+            require_equal(download(tensor), expected)
+            return times
+
+        with repeating(upload), ThreadPoolExecutor(32) as threads:
+            return _p99([sample for times in threads.map(work, tensors, results) for sample in times])
+
+    ours, upload = "32 threads download 64 KiB beside uploads, p99", _checked_upload(device, data)
+    latency = p99(mf.to_host, upload)
+    yield Row(
+        ours, "s", latency, ".cpu() beside .cuda()", p99(torch.Tensor.cpu, torch.from_numpy(data).cuda), 1
+    )
+    yield Row(ours, "s", latency, ".cpu() beside to_device", p99(torch.Tensor.cpu, upload), 1)

@@ -1,0 +1,73 @@
+"""Commands and their options."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+import memferry as mf
+from memferry.cli import info as information
+from memferry.cli.bench import alloc as alloc_cases
+from memferry.cli.bench import transfers as transfer_cases
+from memferry.cli.bench.report import run_cases
+from memferry.sizes import KiB, parse_size
+
+app = typer.Typer(
+    help="Arrays on and off a GPU at the speed of the link.", no_args_is_help=True, add_completion=False
+)
+bench = typer.Typer(help="Time memferry beside the libraries that are installed.", no_args_is_help=True)
+app.add_typer(bench, name="bench")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+DeviceName = Annotated[str | None, typer.Option("--device", help="Such as cuda:0 or cpu:0.")]
+Largest = Annotated[str, typer.Option(help="The size of the largest array. The targets are for 1GiB.")]
+Only = Annotated[str, typer.Option(help="Run only the cases whose name contains this.")]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (mf.Error, ValueError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+def _largest_bytes(text: str, device: mf.Device) -> int:
+    nbytes = parse_size(text, device.total_bytes)
+    if nbytes < KiB:
+        raise ValueError("--largest must be at least 1KiB")
+    return nbytes
+
+
+@app.command()
+def info(as_json: AsJson = False) -> None:
+    """Show the devices, limits and pools in force, and why any faster path is unavailable."""
+    with _plain_errors():
+        facts = information.gather()
+    if as_json:
+        typer.echo(json.dumps(facts, indent=2))
+    else:
+        information.show(facts)
+
+
+@bench.command()
+def transfers(
+    device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
+) -> None:
+    """Time uploads and downloads, alone and beside other work."""
+    with _plain_errors():
+        place = mf.device(device)
+        run_cases(transfer_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)
+
+
+@bench.command()
+def alloc(
+    device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
+) -> None:
+    """Time allocating and freeing, pinning, and importing."""
+    with _plain_errors():
+        place = mf.device(device)
+        run_cases(alloc_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)

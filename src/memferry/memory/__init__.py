@@ -1,0 +1,1 @@
+"""Buffers, the resources that they come from, and which resource is in force."""

@@ -1,0 +1,52 @@
+from libc.stdint cimport int64_t
+
+from memferry.backends.base cimport StreamRef
+from memferry.memory.arenas cimport Arena, Arenas
+from memferry.memory.ranges cimport Range
+from memferry.memory.resource cimport Block, Resource
+
+cdef struct Slab:
+    Block block
+    Range* first
+    size_t live_ranges
+    int size_class
+    Slab* previous
+    Slab* next
+
+cdef struct SlabList:
+    Slab* oldest
+    Slab* newest
+    size_t nbytes
+
+cdef void _append(SlabList* slabs, Slab* slab) noexcept nogil
+cdef void _unlink(SlabList* slabs, Slab* slab) noexcept nogil
+
+
+cdef class Pool(Resource):
+    cdef size_t _max_bytes
+    cdef size_t _max_idle_bytes
+    cdef size_t _carved_bytes
+    cdef size_t _promised_bytes
+    cdef size_t slab_bytes
+    cdef Arenas _arenas
+    cdef SlabList _busy
+    cdef SlabList _idle
+    cdef int _unlocked_callers
+    cdef int _arena_limit
+    cdef bint _dying
+
+    cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void _step_out(self) noexcept nogil
+    cdef void _step_in(self) noexcept nogil
+    cdef Range* _find(self, Arena* arena, size_t nbytes, bint thorough) noexcept nogil
+    cdef Range* _find_anywhere(self, Arena* arena, size_t nbytes) noexcept nogil
+    cdef int _search(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil
+    cdef int _grow(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil
+    cdef int _add_slab(self, Arena* arena, size_t nbytes, int size_class, StreamRef* stream, Range** found) noexcept nogil
+    cdef void _await_parked(self, int64_t patience_ns) noexcept nogil
+    cdef bint _holds_too_much(self) noexcept nogil
+    cdef size_t _shed(self, bint everything) noexcept nogil
+    cdef bint _release(self, Slab* slab) noexcept nogil
+    cdef void _forget_streams(self) noexcept
+    cdef int _audit_slabs(self, SlabList* slabs, size_t* carved_bytes, size_t* live_ranges) except -1

@@ -1,0 +1,392 @@
+"""The pool: it takes slabs from its upstream, splits them for requests and merges what comes back."""
+
+import cython
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK, StreamRef
+from cython.cimports.memferry.memory import ranges
+from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena, bytes_in
+from cython.cimports.memferry.memory.pool import Slab
+from cython.cimports.memferry.memory.ranges import Range, require
+from cython.cimports.memferry.memory.resource import ALIGNMENT, Block
+from cython.cimports.memferry.system import native
+from cython.cimports.memferry.system.threads import back_off, now_ns, release_gil, restore_gil
+
+from memferry.memory.arenas import Arenas
+from memferry.memory.resource import Resource
+from memferry.memory.stats import Stats
+from memferry.sizes import LARGEST, Size
+
+SLAB_STEP_BYTES = cython.declare(cython.size_t, 2 << 20)  # a huge page, and the driver's granularity
+LARGE_BYTES = cython.declare(cython.size_t, 32 << 20)
+SHARED_SLAB_BYTES = cython.declare(cython.size_t, 64 << 20)  # the most for a slab of small blocks
+FENCE_NS = cython.declare(int64_t, 50_000)  # ample for an idle device to pass a fence
+TRIM_PATIENCE_NS = cython.declare(int64_t, 100_000_000)
+FOREVER_NS = cython.declare(int64_t, 1 << 62)
+
+
+def _append(slabs: cython.pointer, slab: cython.pointer) -> None:
+    slab.previous = slabs.newest
+    slab.next = cython.NULL
+    if slabs.newest:
+        slabs.newest.next = slab
+    else:
+        slabs.oldest = slab
+    slabs.newest = slab
+    slabs.nbytes += slab.block.nbytes
+
+
+def _unlink(slabs: cython.pointer, slab: cython.pointer) -> None:
+    if slab.previous:
+        slab.previous.next = slab.next
+    else:
+        slabs.oldest = slab.next
+    if slab.next:
+        slab.next.previous = slab.previous
+    else:
+        slabs.newest = slab.previous
+    slabs.nbytes -= slab.block.nbytes
+
+
+@cython.no_gc_clear
+@cython.cclass
+class Pool(Resource):
+    """Keeps memory from `upstream` for reuse, in stream order. Allocating and freeing take constant time.
+
+    It reserves `initial_bytes` at once and never more than `max_bytes`. Beyond `max_idle_bytes` of idle
+    memory, slabs with no live buffer go back upstream; by default they stay until `trim`.
+    """
+
+    slab_bytes: int  # if set, every slab has this size
+    _busy: cython.struct
+    _idle: cython.struct
+    _carved_bytes: int
+    _promised_bytes: int  # being fetched, and so counted against the cap
+    _unlocked_callers: int
+    _arena_limit: int
+
+    def __init__(
+        self,
+        upstream: Resource,
+        *,
+        max_bytes: Size | None = None,
+        initial_bytes: Size = 0,
+        max_idle_bytes: Size | None = None,
+    ) -> None:
+        if not isinstance(upstream, Resource):
+            raise TypeError(f"upstream must be a memferry resource, not {type(upstream).__name__}")
+        self.upstream = upstream
+        self._arenas = Arenas(self.upstream.backend)
+        self.place(self.upstream.device, self.upstream.memory_kind)
+        self._max_bytes = LARGEST if max_bytes is None else self.size_of(max_bytes)
+        self._max_idle_bytes = LARGEST if max_idle_bytes is None else self.size_of(max_idle_bytes)
+        initial = self.size_of(initial_bytes)
+        if initial > self._max_bytes:
+            raise ValueError(f"initial_bytes ({initial:,}) is more than max_bytes ({self._max_bytes:,})")
+        if initial:
+            self.slab_bytes = native.round_up(initial, ALIGNMENT)
+            self.allocate(1).close()
+            self.slab_bytes = 0
+            self.tally.peak_bytes = self.tally.total_buffers = 0
+
+    def __dealloc__(self) -> None:
+        # Every buffer holds its pool, so all slabs are idle by now.
+        if self._arenas is not None and native.Py_IsInitialized():
+            self._dying = True
+            native.lock(cython.address(self.mutex))
+            self._shed(True)
+            native.unlock(cython.address(self.mutex))
+
+    @property
+    def max_bytes(self) -> int | None:
+        """The cap on reserved memory."""
+        return None if self._max_bytes == LARGEST else self._max_bytes
+
+    @property
+    def max_idle_bytes(self) -> int | None:
+        """The idle memory beyond which slabs go back upstream."""
+        return None if self._max_idle_bytes == LARGEST else self._max_idle_bytes
+
+    def _cap_bytes(self) -> int:
+        return min(self._max_bytes, self.upstream._cap_bytes())
+
+    def take(self, block: cython.pointer, stream: cython.pointer) -> int:
+        nbytes = native.round_up(block.nbytes, ALIGNMENT)
+        status = cython.declare(cython.int, OK)
+        if self._arenas.count > self._arena_limit and stream and stream.owner:
+            with cython.gil:
+                self._forget_streams()
+        native.lock(cython.address(self.mutex))
+        if bytes_in(self._arenas.parked) and self._holds_too_much():
+            self._await_parked(FENCE_NS)
+            self._shed(False)
+        arena = self._arenas.of(stream)
+        item = self._find(arena, nbytes, False)
+        if not item:
+            status = self._search(arena, nbytes, stream, cython.address(item))
+        if status == OK:
+            ranges.carve(item, nbytes)
+            slab = cython.cast(cython.pointer[Slab], item.slab)
+            if not slab.live_ranges:
+                _unlink(cython.address(self._idle), slab)
+                _append(cython.address(self._busy), slab)
+            slab.live_ranges += 1
+            self._carved_bytes += item.nbytes
+            self.count_taken(block.nbytes)
+            block.address = item.start
+            block.token = item
+        native.unlock(cython.address(self.mutex))
+        return status
+
+    def give(self, block: cython.pointer, stream: cython.pointer) -> None:
+        item = cython.cast(cython.pointer[Range], block.token)
+        slab = cython.cast(cython.pointer[Slab], item.slab)
+        native.lock(cython.address(self.mutex))
+        self.count_given(block.nbytes)
+        self._carved_bytes -= item.nbytes
+        arena = self._arenas.parked if block.untracked else self._arenas.of(stream)
+        ranges.release(cython.address(arena.recent[slab.size_class]), item)
+        slab.live_ranges -= 1
+        if not slab.live_ranges:
+            _unlink(cython.address(self._busy), slab)
+            _append(cython.address(self._idle), slab)
+            # A slab that can never be kept goes first, instead of pushing all the others out.
+            if slab.block.nbytes > self._max_idle_bytes:
+                self._release(slab)
+        if self._holds_too_much():
+            self._shed(False)
+        native.unlock(cython.address(self.mutex))
+
+    def _step_out(self) -> None:
+        """Drop the mutex around a call that may block or need the GIL. Arenas stay valid meanwhile."""
+        self._unlocked_callers += 1
+        native.unlock(cython.address(self.mutex))
+
+    def _step_in(self) -> None:
+        native.lock(cython.address(self.mutex))
+        self._unlocked_callers -= 1
+
+    def _find(self, arena: cython.pointer, nbytes: int, thorough: bool) -> cython.pointer:
+        item = self._arenas.find(arena, nbytes, LARGE, thorough) if nbytes > LARGE_BYTES else cython.NULL
+        return item if item else self._arenas.find(arena, nbytes, SMALL, thorough)
+
+    def _find_anywhere(self, arena: cython.pointer, nbytes: int) -> cython.pointer:
+        item = ranges.find(cython.address(arena.recent[SMALL]), nbytes, True)
+        return item if item else ranges.find(cython.address(arena.recent[LARGE]), nbytes, True)
+
+    def _search(
+        self, arena: cython.pointer, nbytes: int, stream: cython.pointer, found: cython.pointer
+    ) -> int:
+        """The slow path, from the cheapest remedy to the dearest."""
+        self._arenas.settle(arena)
+        found[0] = self._find(arena, nbytes, nbytes > LARGE_BYTES)
+        if not found[0] and bytes_in(self._arenas.parked) >= nbytes:
+            # A busy device gets a fraction of the time that growing would take.
+            self._await_parked(min(FENCE_NS + nbytes // 256, 5_000_000))
+            found[0] = self._find(arena, nbytes, True)
+        if found[0]:
+            return OK
+        status = self._grow(arena, nbytes, stream, found)
+        if status not in (NO_MEMORY, AT_CAP):
+            return status
+        if not stream:
+            self._await_parked(FOREVER_NS)
+            found[0] = self._find_anywhere(self._arenas.clean, nbytes)
+        elif self._arenas.free_bytes() >= nbytes and self._arenas.take_over(arena, stream):
+            found[0] = self._find_anywhere(arena, nbytes)
+        if found[0]:
+            return OK
+        if self.slab_bytes or nbytes > self._max_bytes:
+            return status
+        self._await_parked(FOREVER_NS)
+        self._shed(True)
+        return self._grow(arena, nbytes, stream, found)
+
+    def _grow(self, arena: cython.pointer, nbytes: int, stream: cython.pointer, found: cython.pointer) -> int:
+        held_bytes = self.tally.reserved_bytes + self._promised_bytes
+        room = (self._max_bytes - min(held_bytes, self._max_bytes)) // ALIGNMENT * ALIGNMENT
+        if room < nbytes:
+            return AT_CAP
+        size_class = cython.declare(
+            cython.int, LARGE if nbytes > LARGE_BYTES and not self.slab_bytes else SMALL
+        )
+        wanted = cython.declare(cython.size_t, nbytes)
+        if size_class == SMALL:
+            wanted = max(nbytes, min(held_bytes // 8, SHARED_SLAB_BYTES, self._max_idle_bytes // 4))
+        wanted = max(nbytes, self.slab_bytes) if self.slab_bytes else native.round_up(wanted, SLAB_STEP_BYTES)
+        status = self._add_slab(arena, min(wanted, room), size_class, stream, found)
+        if status in (NO_MEMORY, AT_CAP) and wanted > nbytes and not self.slab_bytes:
+            return self._add_slab(arena, nbytes, size_class, stream, found)
+        return status
+
+    def _add_slab(
+        self,
+        arena: cython.pointer,
+        nbytes: int,
+        size_class: int,
+        stream: cython.pointer,
+        found: cython.pointer,
+    ) -> int:
+        slab = cython.cast(cython.pointer[Slab], calloc(1, cython.sizeof(Slab)))
+        item = ranges.create(0, nbytes, slab)
+        status = cython.declare(cython.int, NO_MEMORY)
+        if slab and item:
+            slab.block.nbytes = nbytes
+            self._promised_bytes += nbytes
+            self._step_out()
+            status = self.upstream.take(cython.address(slab.block), stream)
+            self._step_in()
+            self._promised_bytes -= nbytes
+        if status:
+            free(slab)
+            free(item)
+            return status
+        item.start = slab.block.address
+        slab.first = item
+        slab.size_class = size_class
+        self.count_reserved(nbytes)
+        _append(cython.address(self._idle), slab)
+        ranges.insert(cython.address(arena.recent[size_class]), item)
+        found[0] = item
+        return OK
+
+    def _await_parked(self, patience_ns: int) -> None:
+        """Fence the parked ranges, and wait at most so long for them to become clean."""
+        started_ns = now_ns()
+        # One fence for what an earlier call marked, and one for the rest.
+        for _ in range(2):
+            self._arenas.fence_parked()
+            while not self._arenas.collect_parked():
+                waited_ns = now_ns() - started_ns
+                if waited_ns >= patience_ns:
+                    return
+                self._step_out()
+                gil = release_gil() if waited_ns > FENCE_NS else cython.NULL
+                back_off(started_ns)
+                restore_gil(gil)
+                self._step_in()
+
+    def _holds_too_much(self) -> bool:
+        # Gaps between live blocks cannot be released, and should not cost the pool its last spare slab.
+        return (
+            self.tally.reserved_bytes - self._carved_bytes > self._max_idle_bytes
+            and self._idle.nbytes > self._max_idle_bytes // 4
+        )
+
+    def _shed(self, everything: bool) -> int:
+        """Release idle slabs, the longest idle first."""
+        released_bytes = cython.declare(cython.size_t, 0)
+        slab = self._idle.oldest
+        while slab and (everything or self._holds_too_much()):
+            nbytes = slab.block.nbytes
+            if self._release(slab):
+                released_bytes += nbytes
+                slab = self._idle.oldest  # the list may have changed while the mutex was dropped
+            else:
+                slab = slab.next
+        return released_bytes
+
+    def _release(self, slab: cython.pointer) -> bool:
+        """Give an idle slab back, behind the streams that used it. False if that has to wait."""
+        carrier = cython.declare(StreamRef)
+        order = cython.declare(cython.pointer[StreamRef], cython.NULL)
+        if self.memory_kind == DEVICE:
+            carrier = self.backend.quiet
+            order = cython.address(carrier)
+        block = cython.declare(Block, slab.block)
+        item = slab.first
+        while item:
+            arena = cython.cast(cython.pointer[Arena], item.list.holder)
+            if arena == self._arenas.parked:
+                if not self._dying:
+                    return False
+                block.untracked = True
+            elif arena != self._arenas.clean and self.backend.gather(order, cython.address(arena.stream)):
+                return False
+            item = item.after
+        while slab.first:
+            item = slab.first
+            slab.first = item.after
+            ranges.remove(item)
+            free(item)
+        _unlink(cython.address(self._idle), slab)
+        free(slab)
+        self.tally.reserved_bytes -= block.nbytes
+        self._step_out()
+        self.upstream.give(cython.address(block), order)
+        self._step_in()
+        return True
+
+    def _forget_streams(self) -> None:
+        """Let go of the streams that have nothing left in the pool, so that they can be destroyed."""
+        chain = cython.declare(cython.pointer[Arena], cython.NULL)
+        native.lock(cython.address(self.mutex))
+        if not self._unlocked_callers:
+            self._arenas.settle(cython.NULL)
+            chain = self._arenas.detach_empty()
+            self._arena_limit = 2 * self._arenas.count + 16
+        native.unlock(cython.address(self.mutex))
+        self._arenas.discard(chain)
+
+    def trim(self) -> int:
+        """Give every slab with no live buffer back upstream. Returns the bytes that were released."""
+        native.lock(cython.address(self.mutex))
+        self._await_parked(TRIM_PATIENCE_NS)
+        released_bytes = self._shed(True)
+        native.unlock(cython.address(self.mutex))
+        self._forget_streams()
+        self.upstream.trim()
+        return released_bytes
+
+    def stats(self) -> Stats:
+        """The pool's numbers now."""
+        native.lock(cython.address(self.mutex))
+        tally = self.tally
+        free_bytes = self._arenas.free_bytes()
+        largest_gap_bytes = self._arenas.largest_gap()
+        native.unlock(cython.address(self.mutex))
+        return Stats(**cython.cast(dict, tally), free_bytes=free_bytes, largest_gap_bytes=largest_gap_bytes)
+
+    def audit(self) -> None:
+        """Recount everything from scratch, slowly. Raises AssertionError if the bookkeeping is off."""
+        carved_bytes = cython.declare(cython.size_t, 0)
+        live_ranges = cython.declare(cython.size_t, 0)
+        native.lock(cython.address(self.mutex))
+        try:
+            self._audit_slabs(
+                cython.address(self._busy), cython.address(carved_bytes), cython.address(live_ranges)
+            )
+            self._audit_slabs(
+                cython.address(self._idle), cython.address(carved_bytes), cython.address(live_ranges)
+            )
+            reserved_bytes = self._busy.nbytes + self._idle.nbytes
+            require(reserved_bytes == self.tally.reserved_bytes <= self._max_bytes, "the reserved bytes")
+            require(self.tally.used_bytes <= carved_bytes == self._carved_bytes, "the used bytes")
+            require(live_ranges == self.tally.live_buffers, "the number of live buffers")
+            require(self._arenas.recount() == reserved_bytes - carved_bytes, "the free bytes")
+        finally:
+            native.unlock(cython.address(self.mutex))
+
+    def _audit_slabs(
+        self, slabs: cython.pointer, carved_bytes: cython.pointer, live_ranges: cython.pointer
+    ) -> int:
+        nbytes = cython.declare(cython.size_t, 0)
+        slab = slabs.oldest
+        while slab:
+            live_before = live_ranges[0]
+            end = slab.block.address
+            item = slab.first
+            while item:
+                require(item.start == end and item.slab == slab, "a range's place")
+                require(not item.after or item.after.before == item, "a slab's links")
+                if not item.list:
+                    carved_bytes[0] += item.nbytes
+                    live_ranges[0] += 1
+                end += item.nbytes
+                item = item.after
+            require(end == slab.block.address + slab.block.nbytes, "a slab's size")
+            require(live_ranges[0] - live_before == slab.live_ranges, "a slab's live ranges")
+            require((slab.live_ranges == 0) == (slabs == cython.address(self._idle)), "a slab's list")
+            nbytes += slab.block.nbytes
+            slab = slab.next
+        return require(nbytes == slabs.nbytes, "a slab list's total")

@@ -1,0 +1,39 @@
+from libc.stdint cimport uintptr_t
+
+from memferry.backends.base cimport StreamRef
+from memferry.memory.resource cimport Block, Resource
+
+
+cdef class Source(Resource):
+    cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void await_users(self, Block* block, StreamRef* stream) noexcept nogil
+
+
+cdef class HostMemory(Source):
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
+
+
+cdef class PinnedMemory(Source):
+    cdef size_t _most_bytes
+    cdef bint inherited
+
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
+
+
+cdef class DeviceMemory(Source):
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
+
+
+cdef class DriverPool(Source):
+    cdef uintptr_t _pool
+    cdef bint _private
+    cdef size_t _unsettled_bytes
+
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil

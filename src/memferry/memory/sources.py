@@ -1,0 +1,190 @@
+"""The resources at the bottom of every stack: they ask the kernel or the driver each time."""
+
+from typing import Any
+
+import cython
+from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, OK, PINNED, StreamRef
+from cython.cimports.memferry.system import native, pages
+from cython.cimports.memferry.system.threads import release_gil, restore_gil
+
+from memferry.backends import discovery
+from memferry.memory.resource import Resource
+from memferry.sizes import Size
+from memferry.system.limits import memory_bytes
+
+# Up to here, giving memory back takes less time (1.3 ms a GiB) than winning the GIL back from a busy thread.
+BRIEF_RELEASE_BYTES = cython.declare(cython.size_t, 2 << 30)
+
+
+@cython.no_gc_clear
+@cython.cclass
+class Source(Resource):
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        return NO_MEMORY
+
+    def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
+        pass
+
+    def take(self, block: cython.pointer, stream: cython.pointer) -> int:
+        status = self.obtain(block, stream)
+        if status == OK:
+            native.lock(cython.address(self.mutex))
+            self.count_taken(block.nbytes)
+            self.count_reserved(block.nbytes)
+            native.unlock(cython.address(self.mutex))
+        return status
+
+    def give(self, block: cython.pointer, stream: cython.pointer) -> None:
+        self.surrender(block, stream)
+        native.lock(cython.address(self.mutex))
+        self.count_given(block.nbytes)
+        self.tally.reserved_bytes -= block.nbytes
+        native.unlock(cython.address(self.mutex))
+
+    def await_users(self, block: cython.pointer, stream: cython.pointer) -> None:
+        if block.untracked:
+            self.backend.fence()
+            self.backend.synchronize(self.backend.fencing.handle)
+        elif stream:
+            self.backend.synchronize(stream.handle)
+
+
+@cython.no_gc_clear
+@cython.cclass
+class HostMemory(Source):
+    """Ordinary, pageable memory from the kernel, on huge pages where it grants them."""
+
+    def __init__(self) -> None:
+        self.place(None, HOST)
+
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        block.address = pages.map_pages(block.nbytes)
+        return OK if block.address else NO_MEMORY
+
+    def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
+        pages.unmap_pages(block.address, block.nbytes)
+
+
+@cython.no_gc_clear
+@cython.cclass
+class PinnedMemory(Source):
+    """Page-locked host memory that `device` copies from and to directly.
+
+    Closing a buffer whose address was given out waits for the device. A `Pool` on top avoids that.
+    """
+
+    def __init__(self, device: Any = None) -> None:
+        # Touching more than the process may have would get it killed instead of an error.
+        self._most_bytes = memory_bytes() * 9 // 10
+        self.inherited = True
+        self.place(discovery.device(device), PINNED)
+
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        if self.tally.reserved_bytes + block.nbytes > self._most_bytes:
+            return NO_MEMORY
+        nbytes = native.round_up(block.nbytes, native.getpagesize())
+        block.address = pages.map_pages(nbytes)
+        if not block.address:
+            return NO_MEMORY
+        if not self.inherited:
+            pages.hide_from_children(block.address, nbytes)
+        gil = release_gil()
+        pages.touch_pages(block.address, nbytes)
+        status = self.backend.pin(block.address, nbytes)
+        if status:
+            pages.unmap_pages(block.address, nbytes)
+        restore_gil(gil)
+        return status
+
+    def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
+        gil = release_gil()
+        self.await_users(block, stream)
+        self.backend.unpin(block.address)
+        pages.unmap_pages(block.address, block.nbytes)
+        restore_gil(gil)
+
+
+@cython.no_gc_clear
+@cython.cclass
+class DeviceMemory(Source):
+    """Device memory straight from the driver. Closing a buffer waits for its stream."""
+
+    def __init__(self, device: Any = None) -> None:
+        self.place(discovery.device(device), DEVICE)
+
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        return self.backend.allocate(block.nbytes, cython.address(block.address))
+
+    def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
+        gil = release_gil()
+        self.await_users(block, stream)
+        self.backend.free(block.address, block.nbytes)
+        restore_gil(gil)
+
+
+@cython.no_gc_clear
+@cython.cclass
+class DriverPool(Source):
+    """Device memory from the driver's stream-ordered pool: the device's default one, or a `private` one.
+
+    `release_threshold` is how much idle memory the driver may keep; left out, it stays as it is, which
+    starts at 0. `prime` allocates and frees that much at once, on `stream` or on a stream of its own, and
+    raises the threshold to match unless one is given.
+    """
+
+    def __init__(
+        self,
+        device: Any = None,
+        *,
+        prime: Size | None = None,
+        release_threshold: Size | None = None,
+        private: bool = False,
+        stream: Any = None,
+    ) -> None:
+        self.place(discovery.device(device), DEVICE)
+        threshold = prime if release_threshold is None else release_threshold
+        self._pool = self.backend.open_pool(private, None if threshold is None else self.size_of(threshold))
+        self._private = private
+        if prime is not None:
+            self.allocate(prime, self.device.stream() if stream is None else stream).close()
+
+    def __dealloc__(self) -> None:
+        if self._private and self.backend is not None and native.Py_IsInitialized():
+            self.backend.close_pool(self._pool)
+
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        # The driver would try for a long time before it refused.
+        if block.nbytes > self.backend.total_bytes:
+            return NO_MEMORY
+        self._unsettled_bytes -= min(self._unsettled_bytes, block.nbytes)
+        return self.backend.allocate_async(
+            self._pool, block.nbytes, stream.handle, cython.address(block.address)
+        )
+
+    def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
+        carrier = cython.declare(StreamRef, self.backend.quiet)
+        if block.untracked:
+            self.backend.fence()
+            carrier = self.backend.fencing
+        elif self.backend.gather(cython.address(carrier), stream):
+            carrier = stream[0]
+        self.backend.free_async(block.address, block.nbytes, carrier.handle)
+        # Other allocators get the memory only after the driver has seen a synchronisation behind the
+        # free. On a busy stream that stalls the caller, so there it waits until much is at stake.
+        gil = cython.declare(cython.p_void, cython.NULL)
+        if carrier.id != self.backend.quiet.id:
+            self._unsettled_bytes += block.nbytes
+            if self._unsettled_bytes < self.backend.total_bytes // 16 or self.backend.host_visible:
+                return
+            self._unsettled_bytes = 0
+            gil = release_gil()
+        elif block.nbytes > BRIEF_RELEASE_BYTES:
+            gil = release_gil()
+        self.backend.synchronize(carrier.handle)
+        restore_gil(gil)
+
+    def trim(self) -> int:
+        """Make the driver give up the pool's idle memory. It does not say how much, so this returns 0."""
+        self.backend.synchronize(self.backend.quiet.handle)
+        self.backend.trim_pool(self._pool)
+        return 0

@@ -1,0 +1,1 @@
+"""Moving arrays: the staging pipeline and the calls that use it."""

@@ -1,0 +1,201 @@
+"""`to_device`, `to_host` and `copy`."""
+
+from typing import Any
+
+import cython
+from cython.cimports.memferry.arrays import trees
+from cython.cimports.memferry.arrays.create import is_read_by_cpu
+from cython.cimports.memferry.arrays.frameworks import lookup
+from cython.cimports.memferry.backends import discovery
+from cython.cimports.memferry.backends.base import HOST, PINNED
+from cython.cimports.memferry.memory.registry import current
+from cython.cimports.memferry.transfer.handle import new_transfer
+from cython.cimports.memferry.transfer.plan import new_plan
+from cython.cimports.memferry.transfer.staging import SMALL_BYTES
+
+from memferry.arrays import dtypes
+from memferry.arrays.frameworks.base import Framework
+from memferry.arrays.view import View
+from memferry.backends.device import Stream
+from memferry.errors import OutOfMemory, report_slow_path
+from memferry.transfer.handle import Transfer
+from memferry.transfer.plan import Plan
+
+
+def to_device(
+    data: Any, device: Any = None, *, stream: Any = None, framework: str | None = None, wait: bool = True
+) -> Any:
+    """Copy an array, or a tree of arrays, into new memory on a device.
+
+    On return the source may be changed or dropped, and the result is ready on `stream` (by default, the
+    current stream of the result's framework). With `wait=False` this returns a `Transfer` at once.
+
+    `framework` is "torch", "cupy", "jax" or, on a CPU device, "numpy". Left out, a tensor gives a tensor
+    and anything else an `Array`.
+    """
+    source = cython.declare(View)
+    maker = cython.declare(Framework)
+    total_bytes = cython.declare(cython.size_t, 0)
+    place = discovery.device(stream.device if device is None and isinstance(stream, Stream) else device)
+    named = cython.declare(Stream, None if stream is None else place.as_stream(stream))
+    chosen = lookup.by_name(framework)
+    sources: list[View] = []
+    skeleton = trees.flatten(data, sources)
+    for source in sources:
+        total_bytes += source.nbytes
+    plan = new_plan(named, wait)
+    plan.may_leave_early = True
+    targets = [None] * len(sources)
+    for maker in _makers(chosen, sources):
+        consumer = maker.current_stream(place) if named is None else named
+        if consumer.ref.handle:
+            consumer.refuse_capture()
+        # Memory from the consumer's own stream could be filled only after what that stream holds now.
+        in_line = (
+            total_bytes <= SMALL_BYTES and (wait or named is not None) and maker.can_allocate_on(consumer)
+        )
+        if not in_line or is_read_by_cpu(maker, consumer):
+            plan.may_leave_early = False
+        home = consumer if in_line else place.companion("arrivals")
+        context = None if in_line else maker.allocating_on(home)
+        if context is None:
+            _allocate(targets, sources, chosen, maker, home)
+        else:
+            with context:
+                _allocate(targets, sources, chosen, maker, home)
+    return _run(plan, targets, sources, skeleton, chosen, named, wait)
+
+
+def _makers(chosen: Framework | None, sources: list[View]) -> list[Framework]:
+    makers = []
+    for source in sources:
+        maker = lookup.for_result(chosen, source)
+        if maker not in makers:
+            makers.append(maker)
+    return makers
+
+
+def _allocate(
+    targets: list[Any], sources: list[View], chosen: Framework | None, maker: Framework, home: Stream
+) -> int:
+    source = cython.declare(View)
+    for index, source in enumerate(sources):
+        if lookup.for_result(chosen, source) is maker:
+            targets[index] = maker.allocate(source.shape, maker.result_strides(source), _native(source), home)
+    return 0
+
+
+def to_host(
+    data: Any,
+    *,
+    out: Any = None,
+    pinned: bool = False,
+    stream: Any = None,
+    framework: str | None = None,
+    wait: bool = True,
+) -> Any:
+    """Copy an array, or a tree of arrays, to the host, after the work that its own stream and `stream` hold.
+
+    The result is `out`, or else new memory from the host pool or, if `pinned`, the pinned pool. On return
+    the bytes are there. With `wait=False` this returns a `Transfer` at once.
+
+    `framework` is "numpy", "torch" or "jax". Left out, a tensor gives a tensor and anything else NumPy.
+    """
+    chosen = lookup.by_name(framework)
+    if out is not None:
+        if pinned:
+            raise ValueError("pinned=True asks for new memory, so it cannot go with out=")
+        return _copy(out, data, stream, wait, True)
+    sources: list[View] = []
+    skeleton = trees.flatten(data, sources)
+    targets = [_host_result(source, lookup.for_result(chosen, source), pinned) for source in sources]
+    return _run(new_plan(stream, wait), targets, sources, skeleton, chosen, None, wait)
+
+
+def copy(dst: Any, src: Any, *, stream: Any = None) -> Transfer:
+    """Start copying `src` into `dst`: arrays or like trees, anywhere, of one shape and dtype.
+
+    A `Buffer` matches any array of its size. The copy comes after the work that both ends' streams and
+    `stream` hold, and later work on `stream` sees its bytes. The transfer's result is `dst`.
+    """
+    return _copy(dst, src, stream, False, False)
+
+
+def _native(view: View) -> Any:
+    return dtypes.native(view.dtype) if view.swap_unit else view.dtype
+
+
+def _host_result(source: View, framework: Framework, pinned: bool) -> View:
+    strides, dtype = framework.result_strides(source), _native(source)
+    if pinned:
+        try:
+            return framework.allocate_host(
+                source.shape, strides, dtype, current(discovery.device(source.device), PINNED)
+            )
+        except OutOfMemory:
+            report_slow_path(
+                "pinned memory is used up, so to_host(pinned=True) gives pageable memory", warn=True
+            )
+    return framework.allocate_host(source.shape, strides, dtype, current(None, HOST))
+
+
+def _run(
+    plan: Plan,
+    targets: list[Any],
+    sources: list[View],
+    skeleton: Any,
+    chosen: Framework | None,
+    named: Stream | None,
+    wait: bool,
+) -> Any:
+    """Fill new arrays, and return their tree or its `Transfer`."""
+    source = cython.declare(View)
+    result = trees.rebuild(skeleton, iter([cython.cast(View, target).owner for target in targets]))
+    for index, source in enumerate(sources):
+        if not wait:
+            cython.cast(Framework, source.framework).secure(source, False)
+        plan.add(targets[index], source)
+    plan.run()
+    transfer = new_transfer(plan.jobs, result, targets, chosen)
+    if wait or named is not None:
+        transfer.hand_over(named)
+    return transfer.finished_result() if wait else transfer
+
+
+def _copy(dst: Any, src: Any, stream: Any, blocking: bool, to_host: bool) -> Any:
+    target = cython.declare(View)
+    source = cython.declare(View)
+    sources: list[View] = []
+    targets: list[View] = []
+    trees.align(trees.flatten(src, sources), dst, targets)
+    pairs = [_matched(targets[index], sources[index]) for index in range(len(sources))]
+    plan = new_plan(stream, blocking)
+    for target, source in pairs:
+        if to_host and target.device is not None:
+            raise ValueError(f"out= must be in host memory, not on {target.device}; use mf.copy()")
+        cython.cast(Framework, source.framework).secure(source, False)
+        cython.cast(Framework, target.framework).secure(target, True)
+        plan.add(target, source)
+    plan.run()
+    return dst if blocking else new_transfer(plan.jobs, dst, [], None)
+
+
+def _matched(dst: View, src: View) -> tuple[View, View]:
+    """The two ends with one shape and type, or an error that says why they cannot be."""
+    if dst.readonly:
+        raise ValueError("the target is read-only")
+    if dst.repeats_elements():
+        raise ValueError("the target is a broadcast view, whose elements share memory")
+    if dst.raw or src.raw:
+        if dst.nbytes != src.nbytes:
+            raise ValueError(
+                f"the sizes differ: the source has {src.nbytes:,} bytes and the target {dst.nbytes:,}"
+            )
+        if dst.raw:
+            return dst.part(dst.address, src.shape, None, src.dtype), src
+        return dst, src.part(src.address, dst.shape, None, dst.dtype)
+    if dst.shape != src.shape:
+        raise ValueError(f"the shapes differ: the source has {src.shape} and the target {dst.shape}")
+    if _native(dst) != _native(src):
+        raise ValueError(f"the dtypes differ: the source has {src.dtype} and the target {dst.dtype}")
+    return dst, src

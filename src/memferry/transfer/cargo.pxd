@@ -1,0 +1,47 @@
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from memferry.arrays.view cimport View
+from memferry.backends.base cimport Backend, Region
+from memferry.backends.device cimport Device
+from memferry.transfer.segments cimport Segment
+
+cdef enum Direction:
+    UP
+    DOWN
+    ACROSS
+
+# A stretch of the byte stream that lies together on the device.
+cdef struct Span:
+    size_t offset
+    size_t nbytes
+    uintptr_t device
+    uintptr_t other    # the far end, if it is not staged
+
+
+@cython.final
+cdef class Cargo:
+    cdef Device device
+    cdef Backend _backend
+    cdef Backend _peer
+    cdef Direction direction
+    cdef bint staged
+    cdef size_t nbytes
+    cdef list pairs
+    cdef Span* _spans
+    cdef Segment* _segments
+    cdef size_t _span_count
+    cdef size_t _segment_count
+    cdef size_t _next_span
+
+    cdef int pack(self) except -1
+    cdef bint _extends_last_span(self, View previous, View near, Region* region) except -1
+    cdef size_t _segment_at(self, size_t offset) noexcept nogil
+    cdef void move(self, size_t start, size_t nbytes, char* staged, bint past_cache) noexcept nogil
+    cdef void touch(self, size_t offset) noexcept nogil
+    cdef int queue(self, size_t start, size_t nbytes, char* staged, uintptr_t stream) noexcept nogil
+    cdef int _copy(self, uintptr_t* nears, uintptr_t* fars, size_t* sizes, size_t count, uintptr_t stream) noexcept nogil
+    cdef bint writes_to(self, View view) except -1
+
+
+cdef Cargo new_cargo(Device device, Direction direction, bint staged, Backend peer)

@@ -1,0 +1,179 @@
+"""What one job moves: any number of arrays, laid end to end as a single stream of bytes."""
+
+import cython
+from cython.cimports.libc.stdint import uintptr_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.memferry.backends.base import HOST, OK, Region
+from cython.cimports.memferry.system import native
+from cython.cimports.memferry.transfer import segments
+from cython.cimports.memferry.transfer.cargo import DOWN, UP, Direction, Span
+from cython.cimports.memferry.transfer.segments import Segment
+
+from memferry.arrays.view import View
+from memferry.backends.base import Backend
+from memferry.backends.device import Device
+
+LONGEST_READ_GAP_BYTES = cython.declare(cython.size_t, 4096)
+
+
+def new_cargo(device: Device, direction: Direction, staged: bool, peer: Backend | None) -> "Cargo":
+    cargo = cython.declare(Cargo, Cargo.__new__(Cargo))
+    cargo.device, cargo.direction, cargo.staged = device, direction, staged
+    cargo._backend, cargo._peer = device.started(), peer
+    cargo.pairs = []
+    return cargo
+
+
+def _near_address(pair: tuple[View, View]) -> int:
+    return pair[0].address
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Cargo:
+    device: Device
+    direction: Direction
+    staged: bool  # the far ends are pageable, strided or byte-swapped, so lanes must move them
+    nbytes: int
+    # The dense end on `device`, then the far end. With no far end, a framework's kernel fills the near one.
+    pairs: list[tuple[View, View]]
+    _backend: Backend
+    _peer: Backend | None  # the far ends' device, if it is another one
+    _span_count: int
+    _segment_count: int
+    _next_span: int
+
+    def __dealloc__(self) -> None:
+        for index in range(self._segment_count):
+            free(self._segments[index].axes)
+        free(self._segments)
+        free(self._spans)
+
+    def pack(self) -> int:
+        """Give each pair its place in the stream. Neighbours on the device travel in one copy."""
+        near = cython.declare(View)
+        far = cython.declare(View)
+        previous = cython.declare(View, None)
+        region = cython.declare(Region, Region(HOST, 0, 0, 0))
+        if len(self.pairs) > 1:
+            self.pairs.sort(key=_near_address)
+        self._spans = cython.cast(cython.pointer[Span], calloc(len(self.pairs) + 1, cython.sizeof(Span)))
+        self._segments = cython.cast(
+            cython.pointer[Segment], calloc(len(self.pairs) + 1, cython.sizeof(Segment))
+        )
+        if not (self._spans and self._segments):
+            raise MemoryError
+        self.nbytes = 0
+        for near, far in self.pairs:
+            if far is None:
+                continue
+            span = self._spans + self._span_count
+            if (
+                self.staged
+                and previous is not None
+                and self._extends_last_span(previous, near, cython.address(region))
+            ):
+                span -= 1
+            else:
+                span[0] = Span(native.round_up(self.nbytes, 64), 0, near.address, far.address)
+                self._span_count += 1
+            offset = span.offset + (near.address - span.device)
+            self.nbytes = offset + near.nbytes
+            span.nbytes = self.nbytes - span.offset
+            if self.staged:
+                self._segment_count += 1
+                segments.lay_out(self._segments + self._segment_count - 1, offset, far, near)
+            previous = near
+        return 0
+
+    def _extends_last_span(self, previous: View, near: View, region: cython.pointer) -> bool:
+        start = self._spans[self._span_count - 1].device
+        gap_bytes = near.address - previous.high  # huge if they overlap
+        if gap_bytes and gap_bytes >= (
+            LONGEST_READ_GAP_BYTES if self.direction == DOWN else previous.slack_bytes
+        ):
+            return False
+        # Chunks are cut at multiples of 16, which must not split a word that is to be swapped.
+        if (near.address - start) % min(near.itemsize & -near.itemsize, 16):
+            return False
+        if not region.start <= start < region.start + region.nbytes:
+            region[0] = self._backend.locate(start)
+        return near.high <= region.start + region.nbytes
+
+    def _segment_at(self, offset: int) -> int:
+        """The last segment that starts at or before `offset`."""
+        low = cython.declare(cython.size_t, 0)
+        high = cython.declare(cython.size_t, self._segment_count)
+        while high - low > 1:
+            middle = (low + high) // 2
+            if self._segments[middle].offset <= offset:
+                low = middle
+            else:
+                high = middle
+        return low
+
+    def move(self, start: int, nbytes: int, staged: cython.p_char, past_cache: bool) -> None:
+        """The host's half: move a stretch of the stream between the arrays and `staged`."""
+        end = start + nbytes
+        segment = self._segments + self._segment_at(start)
+        while segment < self._segments + self._segment_count and segment.offset < end:
+            low, high = max(start, segment.offset), min(end, segment.offset + segment.nbytes)
+            if low < high:
+                at = staged + (low - start)
+                segments.move(segment, low - segment.offset, high - low, at, self.direction == UP, past_cache)
+            segment += 1
+
+    def touch(self, offset: int) -> None:
+        """Fault in the host page that will receive a byte of the stream."""
+        segment = self._segments + self._segment_at(offset)
+        if not segment.ndim and offset - segment.offset < segment.nbytes:
+            native.touch(segment.host + (offset - segment.offset))
+
+    def queue(self, start: int, nbytes: int, staged: cython.p_char, stream: int) -> int:
+        """The device's half: queue the copies for the next stretch of the stream."""
+        nears = cython.declare(uintptr_t[256])
+        fars = cython.declare(uintptr_t[256])
+        sizes = cython.declare(cython.size_t[256])
+        count = cython.declare(cython.size_t, 0)
+        status = cython.declare(cython.int, OK)
+        end = start + nbytes
+        while not status and self._next_span < self._span_count and self._spans[self._next_span].offset < end:
+            span = self._spans + self._next_span
+            low = max(start, span.offset)
+            nears[count] = span.device + (low - span.offset)
+            fars[count] = (
+                cython.cast(uintptr_t, staged) + (low - start)
+                if self.staged
+                else span.other + (low - span.offset)
+            )
+            sizes[count] = min(end, span.offset + span.nbytes) - low
+            count += 1
+            if span.offset + span.nbytes > end:
+                break
+            self._next_span += 1
+            if count == 256:
+                status = self._copy(nears, fars, sizes, count, stream)
+                count = 0
+        return status or self._copy(nears, fars, sizes, count, stream)
+
+    def _copy(
+        self, nears: cython.pointer, fars: cython.pointer, sizes: cython.pointer, count: int, stream: int
+    ) -> int:
+        if self.direction == DOWN:
+            return self._backend.copy_many(fars, nears, sizes, count, stream)
+        if self._peer is None:
+            return self._backend.copy_many(nears, fars, sizes, count, stream)
+        for index in range(count):
+            status = self._backend.copy_from_peer(nears[index], self._peer, fars[index], sizes[index], stream)
+            if status:
+                return status
+        return OK
+
+    def writes_to(self, view: View) -> bool:
+        target = cython.declare(View)
+        for pair in self.pairs:
+            target = cython.cast(tuple, pair)[self.direction == DOWN]
+            if target.low < view.high and view.low < target.high:
+                return True
+        return False

@@ -1,0 +1,23 @@
+cimport cython
+
+from memferry.arrays.frameworks.base cimport Framework
+from memferry.arrays.view cimport View
+from memferry.backends.device cimport Stream
+from memferry.transfer.job cimport Job
+
+
+@cython.final
+cdef class Transfer:
+    cdef list _jobs
+    cdef object _result
+    cdef list _made
+    cdef Framework _late_wrapper
+    cdef bint _handed_over
+    cdef object __weakref__
+
+    cdef object finished_result(self)
+    cdef int hand_over(self, Stream stream) except -1
+
+
+cdef Transfer new_transfer(list jobs, object result, list made, Framework framework)
+cdef object finish_tree(object tree, Framework framework)

@@ -1,0 +1,127 @@
+"""The handle of a transfer that is under way."""
+
+from collections.abc import Generator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import cython
+from cython.cimports.memferry.arrays import trees
+from cython.cimports.memferry.backends import discovery
+from cython.cimports.memferry.transfer.conductor import let_go
+from cython.cimports.memferry.transfer.job import FINISHED
+
+from memferry.arrays.frameworks.base import Framework
+from memferry.arrays.view import View
+from memferry.backends.device import Stream
+from memferry.transfer.job import Job
+
+
+def new_transfer(jobs: list[Job], result: Any, made: list[View], framework: Framework | None) -> "Transfer":
+    """`made` are the arrays in `result` that the transfer allocated."""
+    transfer = cython.declare(Transfer, Transfer.__new__(Transfer))
+    transfer._jobs, transfer._result, transfer._made = jobs, result, made
+    if made and framework is not None and framework.wraps_late:
+        transfer._late_wrapper = framework
+    return transfer
+
+
+class Transfer:
+    """A copy that is under way. Leave both ends unchanged until it is done.
+
+    It keeps both ends alive and lets go of the source when it completes, whether or not it is waited for.
+    Threads may share it.
+    """
+
+    _jobs: list[Job]
+    _made: list[View]
+    _late_wrapper: Framework | None
+    _handed_over: bool
+
+    def __init__(self) -> None:
+        raise TypeError("a Transfer comes from mf.copy(), or from a call with wait=False")
+
+    def __repr__(self) -> str:
+        return f"<Transfer, {'done' if self.done() else 'under way'}>"
+
+    def done(self) -> bool:
+        """Whether the transfer has completed or failed. This never blocks."""
+        job = cython.declare(Job)
+        for job in self._jobs:
+            if not job.finished:
+                return False
+            let_go(job)
+        return True
+
+    def result(self) -> Any:
+        """Block until the bytes are there, and return the result: the new arrays, or the target."""
+        return self.wait()
+
+    def wait(self, stream: Any = None) -> Any:
+        """Return the result, ready for later work on `stream`. With no stream, block as `result` does.
+
+        With a stream, only the device waits.
+        """
+        job = cython.declare(Job)
+        consumer = cython.declare(Stream, None)
+        if isinstance(stream, Stream):
+            consumer = stream
+        elif stream is not None:
+            consumer = discovery.device(
+                cython.cast(Job, self._jobs[0]).cargo.device if self._jobs else None
+            ).as_stream(stream)
+        if consumer is not None:
+            consumer.refuse_capture()
+        # JAX takes a host array as it is now.
+        must_block = consumer is None or (
+            self._late_wrapper is not None and cython.cast(View, self._made[0]).device is None
+        )
+        for job in self._jobs:
+            if must_block:
+                job.drive(FINISHED)
+                let_go(job)
+            else:
+                job.join(consumer)
+        self.hand_over(consumer)
+        return self.finished_result()
+
+    def finished_result(self) -> Any:
+        if self._late_wrapper is not None:
+            self._result, self._late_wrapper = finish_tree(self._result, self._late_wrapper), None
+        return self._result
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        for job in self._jobs:
+            finished = loop.create_future()
+            callback = partial(_wake, loop, finished)
+            if cython.cast(Job, job).callbacks is not None:
+                cython.cast(Job, job).callbacks.append(callback)
+                yield from finished
+        return self.result()
+
+    def hand_over(self, stream: Stream | None) -> int:
+        """Note that the new device arrays will be used on `stream`, or on their framework's current one."""
+        view = cython.declare(View)
+        for view in self._made:
+            if view.device is not None:
+                framework = cython.cast(Framework, view.framework)
+                consumer = framework.current_stream(view.device) if stream is None else stream
+                if consumer.device is not view.device:
+                    return 0
+                framework.hand_over(view, consumer, not self._handed_over)
+        self._handed_over = True
+        return 0
+
+
+def finish_tree(tree: Any, framework: Framework) -> Any:
+    views: list[View] = []
+    skeleton = trees.flatten(tree, views)
+    return trees.rebuild(skeleton, iter([framework.finish(view.owner) for view in views]))
+
+
+def _wake(loop: Any, future: Any) -> None:
+    with suppress(RuntimeError):  # the loop has been closed
+        loop.call_soon_threadsafe(lambda: future.done() or future.set_result(None))

@@ -1,0 +1,82 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+
+from memferry.backends.base cimport Backend
+from memferry.backends.device cimport Stream
+from memferry.system.lanes cimport Task
+from memferry.system.native cimport pthread_mutex_t
+from memferry.transfer.cargo cimport Cargo
+from memferry.transfer.staging cimport Reservation, Staging
+
+# How far to drive a job.
+cdef enum Goal:
+    NUDGED      # as far as it goes without waiting
+    SUBMITTED   # every chunk is staged and queued
+    FLUSHED     # every chunk is queued, behind waits for the lanes where need be
+    SEALED      # and the end event covers the lanes' work too
+    FINISHED
+
+
+cdef class Job(Task):
+    cdef Cargo cargo
+    cdef Backend backend
+    cdef Staging _staging
+    cdef Reservation* _reservation
+    cdef uint32_t* _flags
+    cdef char* _ring
+    cdef pthread_mutex_t _mutex
+
+    cdef Stream free_stream
+    cdef Stream held_stream
+    cdef uintptr_t _stream
+    cdef uintptr_t _gate
+    cdef uint64_t gate_id
+    cdef uintptr_t end
+    cdef bint behind
+    cdef bint host_waits
+
+    cdef size_t _chunk_bytes
+    cdef size_t _piece_bytes
+    cdef size_t _chunks
+    cdef size_t _slots
+    cdef size_t _touches
+    cdef size_t _pieces
+    cdef size_t _submitted
+    cdef size_t _moved
+    cdef uint32_t _last_flag
+    cdef bint _committed
+    cdef bint _sealed
+    cdef uint32_t _stage
+    cdef int64_t _checked_ns
+    cdef int _generation
+
+    cdef uint32_t finished
+    cdef int status
+    cdef void* next_job
+    cdef list callbacks
+
+    cdef int gate_on(self, Stream stream) except -1
+    cdef int want_end_event(self) except -1
+    cdef bint waits_at_gate(self) noexcept nogil
+    cdef void _cut(self, size_t chunk_bytes, size_t slots) noexcept nogil
+    cdef int _reserve(self, bint blockable) noexcept nogil
+    cdef int _open(self, bint eager) noexcept nogil
+    cdef uint32_t* _counter(self, size_t chunk) noexcept nogil
+    cdef uint32_t _count_when_moved(self, size_t chunk) noexcept nogil
+    cdef uint64_t released_pieces(self) noexcept nogil
+    cdef void run_piece(self, uint64_t piece) noexcept nogil
+    cdef int _wait_for_lanes(self, size_t chunk) noexcept nogil
+    cdef int _submit(self, bint eager) noexcept nogil
+    cdef int _seal(self) noexcept nogil
+    cdef int _step(self, Goal goal) noexcept nogil
+    cdef void _close(self, int status) noexcept nogil
+    cdef bint _has_reached(self, Goal goal) noexcept nogil
+    cdef bint advance(self, Goal goal, bint helping) noexcept nogil
+    cdef int _check_health(self) noexcept nogil
+    cdef bint _pursue(self, Goal goal) noexcept nogil
+    cdef int drive(self, Goal goal) except -1
+    cdef int join(self, Stream stream) except -1
+    cdef void retire(self) noexcept
+    cdef void cancel(self) noexcept
+
+
+cdef Job new_job(Cargo cargo, Stream free_stream, Stream held_stream)

@@ -1,0 +1,258 @@
+"""From pairs of arrays to running jobs.
+
+The pipeline wants a dense array on the device. Anything else is rearranged first or afterwards: by the
+array's own library where it has kernels, else through the host.
+"""
+
+import math
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.memferry.arrays.frameworks import lookup
+from cython.cimports.memferry.arrays.view import outermost_first
+from cython.cimports.memferry.backends import discovery
+from cython.cimports.memferry.backends.base import HOST, PINNED
+from cython.cimports.memferry.memory.registry import current
+from cython.cimports.memferry.transfer import conductor
+from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP, Direction, new_cargo
+from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, SUBMITTED
+from cython.cimports.memferry.transfer.route import new_precedence
+
+from memferry.arrays.frameworks.base import BYTE, Framework
+from memferry.arrays.view import View
+from memferry.backends.base import Backend
+from memferry.backends.device import Device, Stream
+from memferry.backends.discovery import started_devices
+from memferry.errors import report_slow_path
+from memferry.transfer.job import Job
+from memferry.transfer.route import Precedence, Route
+
+
+def new_plan(stream: Any, blocking: bool) -> "Plan":
+    plan = cython.declare(Plan, Plan.__new__(Plan))
+    plan._stream, plan._blocking = stream, blocking
+    plan._routes, plan.jobs = [], []
+    return plan
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Plan:
+    """Nothing is written until `run`."""
+
+    may_leave_early: bool  # the results are used in stream order, so a small upload need only be queued
+    jobs: list[Job]  # those left running
+    _stream: Any
+    _named: Stream
+    _blocking: bool
+    _routes: list[Route]
+    _host_copies: list[tuple[View, View]] | None
+    _assignments: list[tuple[View, View]] | None
+
+    def named_stream(self, device: Device) -> Stream | None:
+        """The caller's `stream=`, which is taken to be on `device` unless it knows its own."""
+        if self._named is None and self._stream is not None:
+            own = isinstance(self._stream, Stream)
+            self._named = self._stream if own else discovery.device(device).as_stream(self._stream)
+        return self._named
+
+    def add(self, dst: View, src: View) -> int:
+        """Plan a copy between two views of one shape and type."""
+        if not src.nbytes:
+            return 0
+        if src.device is not None and dst.device is not None and src.device.kind != dst.device.kind:
+            if src.device.started().host_visible:
+                src = self._as_host(src)
+            else:
+                dst = self._as_host(dst)
+        if dst.device is not None and not dst.dense:
+            return self._add_scattered(dst, src)
+        if src.device is not None and dst.device is None and not src.dense:
+            src = self._rearranged(src, src.dense_strides())
+        elif src.device is not None and dst.device is not None:
+            if src.swap_unit != dst.swap_unit:
+                src = self._fetched(src)
+            elif not src.is_laid_out_like(dst) or (src.low < dst.high and dst.low < src.high):
+                src = self._rearranged(src, dst.dense_strides())
+        if src.device is None and dst.device is None:
+            self._host_copies = self._host_copies or []
+            self._host_copies.append((dst, src))
+            return 0
+        return self._add_dense(dst, src)
+
+    def _add_dense(self, dst: View, src: View) -> int:
+        near = cython.declare(View, src if dst.device is None else dst)
+        far = cython.declare(View, dst if dst.device is None else src)
+        device = near.device
+        pinned = cython.declare(cython.bint, False)
+        if far.device is not None:
+            route = self._route(device, ACROSS, False, None if far.device is device else far.device.started())
+        else:
+            region = device.started().locate(far.low)
+            pinned = region.kind == PINNED
+            reachable = pinned and far.high <= region.start + region.nbytes
+            direct = reachable and far.swap_unit == near.swap_unit and far.is_laid_out_like(near)
+            route = self._route(device, DOWN if near is src else UP, not direct, None)
+        route.before.add_users_of(near)
+        written = route.before.add_users_of(far)
+        if pinned and not far.fresh:
+            # Other libraries' copies to and from pinned memory run in stream order.
+            route.before.add_stream(cython.cast(Framework, far.framework).current_stream(device))
+            if near.fresh and near is dst:
+                route.before.add_stream(cython.cast(Framework, near.framework).current_stream(device))
+        # Only a new array that is filled from pageable memory has nothing to do with the caller's stream.
+        if not (near.fresh and near is dst and far.device is None and not pinned):
+            route.before.add_stream(self.named_stream(device))
+        route.host_waits |= far is src and (written or pinned)
+        route.cargo.pairs.append((near, far))
+        route.cargo.nbytes += near.nbytes
+        return 0
+
+    def _route(self, device: Device, direction: Direction, staged: bool, peer: Backend | None) -> Route:
+        route = cython.declare(Route)
+        for route in self._routes:
+            cargo = route.cargo
+            if (
+                cargo.device is device
+                and cargo.direction == direction
+                and cargo.staged == staged
+                and cargo._peer is peer
+            ):
+                return route
+        route = Route.__new__(Route)
+        route.cargo = new_cargo(device, direction, staged, peer)
+        route.before = new_precedence()
+        self._routes.append(route)
+        return route
+
+    def _users_of(self, view: View) -> Precedence:
+        before = new_precedence()
+        before.add_users_of(view)
+        before.add_stream(self.named_stream(view.device))
+        return before
+
+    def _as_host(self, view: View) -> View:
+        """A CPU device's array as host memory, for a device of another kind."""
+        before = new_precedence()
+        before.add_users_of(view)
+        before.wait()
+        host = view.part(view.address, view.shape, view.strides, view.dtype)
+        host.device = host.stream = None
+        return host
+
+    def _rearranged(self, src: View, strides: tuple[int, ...]) -> View:
+        """A copy of a device array: dense with these strides, or on the host."""
+        framework = cython.declare(Framework, src.framework)
+        if not framework.can_assign:
+            return self._fetched(src)
+        self._users_of(src).impose_on(src.stream)
+        packed = framework.allocate(src.shape, strides, src.dtype, src.stream)
+        framework.assign(packed.owner, src.owner)
+        return packed
+
+    def _fetched(self, src: View) -> View:
+        report_slow_path(
+            "a device array of neither PyTorch nor CuPy is rearranged through the host, blocking"
+        )
+        extent = src.part(src.low, (src.high - src.low,), None, BYTE)
+        landed = lookup.own_arrays.allocate_host(extent.shape, extent.strides, BYTE, current(None, HOST))
+        plan = new_plan(self._stream, True)
+        plan.add(landed, extent)
+        plan.run()
+        return landed.part(landed.address + (src.address - src.low), src.shape, src.strides, src.dtype)
+
+    def _add_scattered(self, dst: View, src: View) -> int:
+        """Plan a copy into a device array that has gaps."""
+        framework = cython.declare(Framework, dst.framework)
+        if framework.can_assign:
+            packed = framework.allocate(dst.shape, dst.dense_strides(), dst.dtype, dst.stream)
+            packed.fresh = False
+            self._assignments = self._assignments or []
+            self._assignments.append((dst, packed))
+            return self.add(packed, src)
+        report_slow_path("a device array with gaps, of neither PyTorch nor CuPy, is filled one run at a time")
+        if src.device is not None:
+            src = self._fetched(src)
+        axes = outermost_first(dst.strides)
+        inner = []
+        while axes and dst.strides[axes[-1]] == dst.itemsize * math.prod([dst.shape[axis] for axis in inner]):
+            inner.insert(0, axes.pop())
+        shape = tuple([dst.shape[axis] for axis in inner])
+        for index in np.ndindex(*[dst.shape[axis] for axis in axes]):
+            self._add_dense(_run_of(dst, shape, inner, axes, index), _run_of(src, shape, inner, axes, index))
+        return 0
+
+    def run(self) -> int:
+        for dst, src in self._host_copies or ():
+            self._copy_on_host(dst, src)
+        for route in self._routes:
+            self._start(route)
+        for dst, packed in self._assignments or ():
+            self._assign(dst, packed)
+        return 0
+
+    def _start(self, route: Route) -> int:
+        cargo = route.cargo
+        named = self.named_stream(cargo.device)
+        job = route.make_job(named, self._blocking)
+        try:
+            if not self._blocking:
+                job.drive(NUDGED if cargo.staged else FLUSHED)
+                if named is not None:
+                    job.join(named)
+                conductor.adopt(job)
+                self.jobs.append(job)
+            elif (
+                self.may_leave_early
+                and cargo.direction == UP
+                and cargo.staged
+                and job.free_stream is job.held_stream
+            ):
+                job.drive(SUBMITTED)
+                job.retire()
+            else:
+                job.drive(FINISHED)
+        except BaseException:
+            if job.callbacks is None:
+                job.cancel()
+                conductor.adopt(job)
+            raise
+        return 0
+
+    def _copy_on_host(self, dst: View, src: View) -> int:
+        for view in (dst, src):
+            before = self._users_of(view)
+            before.add_stream(_stream_of_pinned(view))
+            before.wait()
+        np.copyto(dst.as_numpy(), src.as_numpy())
+        return 0
+
+    def _assign(self, dst: View, packed: View) -> int:
+        """Spread a filled, dense array over `dst`, and follow that with an empty job that marks the end."""
+        before = self._users_of(dst)
+        before.add_users_of(packed)
+        before.impose_on(dst.stream)
+        cython.cast(Framework, dst.framework).assign(dst.owner, packed.owner)
+        route = cython.declare(Route, Route.__new__(Route))
+        route.cargo = new_cargo(dst.device, ACROSS, False, None)
+        route.cargo.pairs += [(dst, None), (packed, None)]
+        route.before = new_precedence()
+        route.before.add_stream(dst.stream)
+        return self._start(route)
+
+
+def _run_of(
+    view: View, shape: tuple[int, ...], inner: list[int], outer: list[int], index: tuple[int, ...]
+) -> View:
+    offset = sum([at * view.strides[axis] for at, axis in zip(index, outer, strict=True)])
+    return view.part(view.address + offset, shape, tuple([view.strides[axis] for axis in inner]), view.dtype)
+
+
+def _stream_of_pinned(view: View) -> Stream | None:
+    """The stream on which a library may still be copying to or from a pinned array."""
+    for device in started_devices():
+        if not view.fresh and cython.cast(Device, device).started().locate(view.low).kind == PINNED:
+            return cython.cast(Framework, view.framework).current_stream(device)
+    return None

@@ -1,0 +1,108 @@
+"""What a job must wait for, and the stream that it runs on."""
+
+import cython
+from cython.cimports.memferry.transfer.conductor import jobs_writing
+from cython.cimports.memferry.transfer.job import FINISHED, new_job
+from cython.cimports.memferry.transfer.staging import SMALL_BYTES
+
+from memferry.arrays.view import View
+from memferry.backends.device import Stream
+from memferry.transfer.cargo import Cargo
+from memferry.transfer.job import Job
+
+
+def new_precedence() -> "Precedence":
+    precedence = cython.declare(Precedence, Precedence.__new__(Precedence))
+    precedence.streams = []
+    return precedence
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Precedence:
+    """The streams and the unfinished jobs that some work has to come after."""
+
+    streams: list[Stream]
+    jobs: list[Job] | None
+
+    def has(self, stream: Stream) -> bool:
+        known = cython.declare(Stream)
+        for known in self.streams:
+            if known.ref.id == stream.ref.id and known.device is stream.device:
+                return True
+        return False
+
+    def add_stream(self, stream: Stream | None) -> int:
+        if stream is not None and not self.has(stream):
+            if stream.ref.handle:
+                stream.refuse_capture()
+            self.streams.append(stream)
+        return 0
+
+    def add_users_of(self, view: View) -> bool:
+        """Come after whatever may still use an array. True if one of our jobs is writing it."""
+        self.add_stream(view.stream)
+        if view.device is not None and view.buffer is not None and view.buffer._other_streams is not None:
+            for stream in view.buffer._other_streams:
+                self.add_stream(stream)
+        writers = None if view.fresh else jobs_writing(view)
+        if writers:
+            self.jobs = list(dict.fromkeys((self.jobs or []) + writers))
+        return bool(writers)
+
+    def impose_on(self, stream: Stream) -> int:
+        for earlier in self.streams:
+            stream.follow(earlier)
+        for job in self.jobs or ():
+            cython.cast(Job, job).join(stream)
+        return 0
+
+    def wait(self) -> int:
+        for stream in self.streams:
+            stream.synchronize()
+        for job in self.jobs or ():
+            cython.cast(Job, job).drive(FINISHED)
+        return 0
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Route:
+    """Arrays that go the same way, and so can travel as one job."""
+
+    cargo: Cargo
+    before: Precedence
+    host_waits: bool
+
+    def make_job(self, named: Stream | None, blocking: bool) -> Job:
+        """`named` is the stream on which the caller wants the result."""
+        cargo = self.cargo
+        small = cargo.nbytes <= SMALL_BYTES
+        first = cython.declare(Stream, self.before.streams[0])
+        # A side stream gains nothing if the same stream comes both before and after the job, and for a
+        # small blocking call it costs more than the copy.
+        stream = cython.declare(Stream, first if blocking and small else None)
+        if (
+            named is not None
+            and named.device is cargo.device
+            and self.before.has(named)
+            and (small or not blocking)
+        ):
+            stream = named
+        if stream is not None:
+            self.before.impose_on(stream)
+            job = new_job(cargo, stream, stream)
+        else:
+            free = cargo.device.companion((cargo.direction, small))
+            held = cargo.device.companion((cargo.direction, small, first.ref.id))
+            job = new_job(cargo, free, held)
+            if len(self.before.streams) > 1 or self.before.jobs:
+                self.before.impose_on(held)
+                first = held
+            job.gate_on(first)
+        job.host_waits = self.host_waits
+        if not blocking:
+            job.want_end_event()
+        return job

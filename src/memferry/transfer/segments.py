@@ -1,0 +1,139 @@
+"""Moving bytes between a host array of any layout and the dense order that the device keeps."""
+
+import cython
+from cython.cimports.libc.stdint import uintptr_t
+from cython.cimports.libc.stdlib import malloc
+from cython.cimports.libc.string import memcpy
+from cython.cimports.memferry.arrays.view import outermost_first
+from cython.cimports.memferry.system import native
+from cython.cimports.memferry.transfer.segments import Axis, swap16, swap32, swap64
+
+from memferry.arrays.view import View
+
+LINE_BYTES = cython.declare(cython.size_t, 64)
+PAGE_BYTES = cython.declare(cython.size_t, 4096)
+
+
+def lay_out(segment: cython.pointer, offset: int, host: View, device: View) -> int:
+    """Fill in a zeroed segment. The caller frees its `axes`."""
+    segment.offset = offset
+    segment.nbytes = segment.run_bytes = host.nbytes
+    segment.host = cython.cast(cython.p_char, host.address)
+    segment.swap_unit = host.swap_unit ^ device.swap_unit
+    if host.is_laid_out_like(device):
+        return 0
+    segment.axes = cython.cast(cython.pointer[Axis], malloc(len(host.shape) * cython.sizeof(Axis)))
+    if not segment.axes:
+        raise MemoryError
+    segment.run_bytes = host.itemsize
+    axis = cython.declare(Axis)
+    for index in reversed(outermost_first(device.strides)):
+        axis.size, axis.stride = host.shape[index], host.strides[index]
+        inner = segment.axes + segment.ndim - 1
+        if axis.size == 1:
+            continue
+        if not segment.ndim and axis.stride == cython.cast(cython.Py_ssize_t, segment.run_bytes):
+            segment.run_bytes *= axis.size
+        elif segment.ndim and axis.stride == inner.stride * cython.cast(cython.Py_ssize_t, inner.size):
+            inner.size *= axis.size
+        else:
+            segment.axes[segment.ndim] = axis
+            segment.ndim += 1
+    return 0
+
+
+def move(
+    segment: cython.pointer, start: int, nbytes: int, staged: cython.p_char, upload: bool, past_cache: bool
+) -> None:
+    """Move bytes [start, start + nbytes) of the segment to or from staging memory."""
+    if segment.swap_unit and not upload:
+        _swap(staged, nbytes, segment.swap_unit)
+    if segment.ndim:
+        _move_strided(segment, start, nbytes, staged, upload)
+    else:
+        dst = staged if upload else segment.host + start
+        src = segment.host + start if upload else staged
+        if past_cache and not segment.swap_unit:
+            _copy_past_cache(dst, src, nbytes)
+        else:
+            memcpy(dst, src, nbytes)
+    if segment.swap_unit and upload:
+        _swap(staged, nbytes, segment.swap_unit)
+
+
+def _move_strided(
+    segment: cython.pointer, start: int, nbytes: int, staged: cython.p_char, upload: bool
+) -> None:
+    inner = segment.axes[0]
+    while nbytes:
+        run = start // segment.run_bytes
+        skipped_bytes = start % segment.run_bytes
+        host = segment.host + skipped_bytes
+        count = min(inner.size - run % inner.size, nbytes // segment.run_bytes)
+        for axis in range(segment.ndim):
+            host += cython.cast(cython.Py_ssize_t, run % segment.axes[axis].size) * segment.axes[axis].stride
+            run //= segment.axes[axis].size
+        run_bytes = segment.run_bytes
+        if skipped_bytes or not count:
+            run_bytes = min(run_bytes - skipped_bytes, nbytes)
+            count = 1
+        if upload:
+            _copy_runs(staged, run_bytes, host, inner.stride, run_bytes, count)
+        else:
+            _copy_runs(host, inner.stride, staged, run_bytes, run_bytes, count)
+        staged += count * run_bytes
+        start += count * run_bytes
+        nbytes -= count * run_bytes
+
+
+def _copy_runs(
+    dst: cython.p_char, dst_step: int, src: cython.p_char, src_step: int, run_bytes: int, count: int
+) -> None:
+    # With a constant size, memcpy is one load and one store.
+    for _ in range(count):
+        if run_bytes == 4:
+            memcpy(dst, src, 4)
+        elif run_bytes == 8:
+            memcpy(dst, src, 8)
+        elif run_bytes == 1:
+            memcpy(dst, src, 1)
+        elif run_bytes == 2:
+            memcpy(dst, src, 2)
+        else:
+            memcpy(dst, src, run_bytes)
+        dst += dst_step
+        src += src_step
+
+
+def _copy_past_cache(dst: cython.p_char, src: cython.p_char, nbytes: int) -> None:
+    """Streaming stores, four pages abreast: one core moves half as much again as with memcpy."""
+    done = min(nbytes, -cython.cast(uintptr_t, dst) % LINE_BYTES)
+    memcpy(dst, src, done)
+    while nbytes - done >= 4 * PAGE_BYTES:
+        for line in range(64):
+            for page in range(4):
+                at = done + page * PAGE_BYTES + line * LINE_BYTES
+                native.prefetch(src + at + 4 * LINE_BYTES)
+                native.stream16(dst + at, src + at)
+                native.stream16(dst + at + 16, src + at + 16)
+                native.stream16(dst + at + 32, src + at + 32)
+                native.stream16(dst + at + 48, src + at + 48)
+        done += 4 * PAGE_BYTES
+    memcpy(dst + done, src + done, nbytes - done)
+    native.stream_fence()
+
+
+def _swap(data: cython.p_char, nbytes: int, unit: int) -> None:
+    """`data` is aligned to `unit`, which is 2, 4, 8 or 16."""
+    halves = cython.cast(cython.p_ushort, data)
+    words = cython.cast(cython.p_uint, data)
+    longs = cython.cast(cython.p_ulong, data)
+    for index in range(nbytes // unit):
+        if unit == 2:
+            halves[index] = swap16(halves[index])
+        elif unit == 4:
+            words[index] = swap32(words[index])
+        elif unit == 8:
+            longs[index] = swap64(longs[index])
+        else:
+            longs[2 * index], longs[2 * index + 1] = swap64(longs[2 * index + 1]), swap64(longs[2 * index])

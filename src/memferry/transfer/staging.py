@@ -1,0 +1,146 @@
+"""The pinned memory that transfers pass through: at most 254 MiB for each device, pinned on first use."""
+
+import os
+
+import cython
+from cython.cimports.libc.stdint import uint32_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY
+from cython.cimports.memferry.system import native
+from cython.cimports.memferry.transfer.staging import Reservation
+
+from memferry.backends.device import Device
+from memferry.memory.pool import Pool
+from memferry.memory.resource import before_trim, trimmable
+from memferry.memory.sources import PinnedMemory
+from memferry.sizes import MiB
+
+_by_device = cython.declare(dict, {})
+
+
+def _fixed_pool(device: Device, slab_bytes: int, slabs: int) -> Pool:
+    """Slabs of one size never have to be unpinned to make room, which would wait for the device."""
+    source = cython.declare(PinnedMemory, PinnedMemory(device))
+    source.inherited = False
+    pool = cython.declare(Pool, Pool(source, max_bytes=slab_bytes * slabs))
+    pool.slab_bytes = slab_bytes
+    return pool
+
+
+class Staging:
+    small: Pool
+    bulk: Pool
+    _blockable_bytes: list[int]
+    _oldest_retired: cython.pointer
+    _newest_retired: cython.pointer
+    _mutex: native.pthread_mutex_t
+
+    def __init__(self, device: Device) -> None:
+        self.small = _fixed_pool(device, 8 * MiB, 7)
+        self.bulk = _fixed_pool(device, 66 * MiB, 3)
+
+    def reserve(self, nbytes: int, bulk: bool, blockable: bool, result: cython.pointer) -> int:
+        """AT_CAP means that the memory will come free; any other failure, that it cannot be had.
+
+        Work that is `blockable` is queued behind a user's stream, which may stand still for any length
+        of time. All such work together gets two thirds of the memory at most.
+        """
+        reservation = cython.cast(cython.pointer[Reservation], calloc(1, cython.sizeof(Reservation)))
+        if not reservation:
+            return NO_MEMORY
+        reservation.block.nbytes = nbytes
+        reservation.bulk = bulk
+        reservation.blockable = blockable
+        self.reap(False)
+        status = self._try(reservation)
+        if status:
+            self.reap(True)
+            status = self._try(reservation)
+        if status:
+            free(reservation)
+        else:
+            result[0] = reservation
+        return status
+
+    def _try(self, reservation: cython.pointer) -> int:
+        pool = (
+            cython.cast(cython.p_void, self.bulk)
+            if reservation.bulk
+            else cython.cast(cython.p_void, self.small)
+        )
+        counted = cython.address(self._blockable_bytes[reservation.bulk])
+        nbytes = reservation.block.nbytes if reservation.blockable else 0
+        status = cython.declare(cython.int, AT_CAP)
+        if native.add64(counted, nbytes) <= cython.cast(Pool, pool)._max_bytes * 2 // 3 or not nbytes:
+            status = cython.cast(Pool, pool).take(cython.address(reservation.block), cython.NULL)
+        if status:
+            native.add64(counted, -nbytes)
+        # If the system pins no more, what we have already is all there is to wait for.
+        return AT_CAP if status and cython.cast(Pool, pool).tally.live_buffers else status
+
+    def release(self, reservation: cython.pointer) -> None:
+        """Take back a block that neither the device nor a lane uses."""
+        if reservation.blockable:
+            native.add64(cython.address(self._blockable_bytes[reservation.bulk]), -reservation.block.nbytes)
+        if reservation.bulk:
+            self.bulk.give(cython.address(reservation.block), cython.NULL)
+        else:
+            self.small.give(cython.address(reservation.block), cython.NULL)
+        free(reservation)
+
+    def retire(self, reservation: cython.pointer, last_flag: int) -> None:
+        """Take back a block that the device uses until its flag reaches `last_flag`."""
+        reservation.last_flag = last_flag
+        native.lock(cython.address(self._mutex))
+        if self._oldest_retired:
+            self._newest_retired.next = reservation
+        else:
+            self._oldest_retired = reservation
+        self._newest_retired = reservation
+        native.unlock(cython.address(self._mutex))
+
+    def reap(self, thorough: bool) -> None:
+        """Release retired blocks that the device is done with, up to the first busy one unless `thorough`."""
+        if not self._oldest_retired:
+            return
+        native.lock(cython.address(self._mutex))
+        link = cython.address(self._oldest_retired)
+        kept = cython.declare(cython.pointer[Reservation], cython.NULL)
+        while link[0]:
+            retired = link[0]
+            if (
+                native.load32(cython.cast(cython.pointer[uint32_t], retired.block.address))
+                >= retired.last_flag
+            ):
+                link[0] = retired.next
+                self.release(retired)
+            elif thorough:
+                kept = retired
+                link = cython.address(retired.next)
+            else:
+                break
+        if not link[0]:
+            self._newest_retired = kept
+        native.unlock(cython.address(self._mutex))
+
+
+def staging_for(device: Device) -> Staging:
+    staging = _by_device.get(device)
+    return _by_device.setdefault(device, Staging(device)) if staging is None else staging
+
+
+def _reap_all() -> None:
+    for staging in list(_by_device.values()):
+        cython.cast(Staging, staging).reap(True)
+
+
+def _abandon_parent_memory() -> None:
+    """A forked child has none of it mapped, and must not unmap what comes to lie at those addresses."""
+    for staging in _by_device.values():
+        native.keep_object(cython.cast(cython.p_void, staging))
+        trimmable.difference_update((staging.small, staging.bulk))
+    _by_device.clear()
+
+
+before_trim.append(_reap_all)
+os.register_at_fork(after_in_child=_abandon_parent_memory)

@@ -1,0 +1,55 @@
+"""Ctrl-C, fork and exit."""
+
+import signal
+
+import numpy as np
+import pytest
+from support import SIZES, assert_same, noise, run_python
+
+import memferry as mf
+from memferry.testing import paused
+
+
+@pytest.mark.parametrize("nbytes", SIZES)
+def test_ctrl_c_ends_the_wait_and_the_target_is_left_alone(device, stream, nbytes):
+    array, out = mf.to_device(noise(nbytes), stream=stream), np.zeros(nbytes, np.uint8)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with paused(stream):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            with pytest.raises(KeyboardInterrupt):
+                mf.to_host(array, out=out)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert_same(mf.to_host(array), noise(nbytes))
+    assert not out.any()
+
+
+def test_exit_with_work_in_flight(device):
+    code = """
+        import numpy as np, memferry as mf
+        source = np.ones(100 << 20, np.uint8)
+        transfers = [mf.to_host(mf.to_device(source, wait=False).wait(mf.device().stream()), wait=False) for _ in range(3)]
+        print("leaving")
+    """
+    assert run_python(code, MEMFERRY_DEFAULT_DEVICE=device.name) == "leaving"
+
+
+def test_a_forked_child_keeps_host_results_and_can_drop_the_rest(device):
+    code = """
+        import os, warnings, numpy as np, memferry as mf
+        warnings.simplefilter("ignore")
+        source = np.arange(3 << 20)
+        array = mf.to_device(source, wait=False).result()
+        host, pinned = mf.to_host(array), mf.to_host(array, pinned=True)
+        if os.fork() == 0:
+            print((host == source).all() and (pinned == source).all(), flush=True)
+            del array, host, pinned
+            try:
+                print((mf.to_host(mf.to_device(source), wait=False).result() == source).all(), flush=True)
+            except mf.DeviceError as error:
+                print("spawn" in str(error), flush=True)
+            os._exit(0)
+        print(os.wait()[1], (mf.to_host(array) == source).all())
+    """
+    assert run_python(code, MEMFERRY_DEFAULT_DEVICE=device.name).split() == ["True", "True", "0", "True"]
