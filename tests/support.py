@@ -8,8 +8,8 @@ import numpy as np
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
-# One for each path: no lanes, a small job, a bulk job, and more than one turn of the ring.
-SIZES = [4097, MiB + 3, 9 * MiB + 5, 70 * MiB + 7]
+# One for each path: no job, no lanes, a small job, a bulk job, and more than one turn of the ring.
+SIZES = [4097, 99_999, MiB + 3, 9 * MiB + 5, 70 * MiB + 7]
 
 
 def noise(shape, dtype=np.uint8, seed=0):

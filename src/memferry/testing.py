@@ -13,7 +13,7 @@ _flags: list[object] = []
 
 
 @contextmanager
-def paused(stream: Stream, *, timeout_s: float = 20.0) -> Iterator[None]:
+def paused(stream: Stream, *, timeout_s: float = 10.0) -> Iterator[None]:
     """Nothing that is queued on `stream` within the block starts before the block ends.
 
     If the block itself waits for the stream, the pause is lifted after `timeout_s` and it fails.

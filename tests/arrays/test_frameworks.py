@@ -64,12 +64,21 @@ def test_autograd_notices_a_copy_into_a_saved_tensor(device):
         loss.backward()
 
 
-@pytest.mark.parametrize(
-    "tensor", [torch.ones(2).to_sparse(), torch.ones(2, device="meta")], ids=["sparse", "meta"]
-)
-def test_tensors_without_plain_memory_are_refused(device, tensor):
+ODD_TENSORS = {
+    "sparse": lambda: torch.ones(2).to_sparse(),
+    "compressed rows": lambda: torch.eye(2).to_sparse_csr(),
+    "meta": lambda: torch.ones(2, device="meta"),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    "jagged": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+    "quantised": lambda: torch.empty(2, dtype=torch.qint8),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ODD_TENSORS)
+def test_tensors_without_plain_memory_are_refused(device, kind):
     with pytest.raises(TypeError, match="cannot be moved"):
-        mf.to_device(tensor)
+        mf.to_device(ODD_TENSORS[kind]())
 
 
 def test_a_type_that_the_framework_lacks_is_refused(device):

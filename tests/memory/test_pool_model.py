@@ -134,6 +134,8 @@ class Ordering(RuleBasedStateMachine):
     def teardown(self):
         for pause in self.pauses.values():
             pause.close()
+        # Left to the garbage collector, the driver's free would wait for the next example's pauses.
+        self.pool = self.anchor = self.live = None
 
 
 @pytest.mark.parametrize("upstream", [mf.DriverPool, mf.PinnedMemory, lambda device: mf.HostMemory()])

@@ -24,6 +24,8 @@ def by_name(name: str) -> DType:
 def from_torch(dtype: Any) -> DType:
     """A type that only PyTorch has becomes an opaque record that bears its name."""
     name = str(dtype).removeprefix("torch.")
+    if name.startswith("q"):
+        raise TypeError("a quantised tensor cannot be moved without its scales; move int_repr() and those")
     try:
         return by_name(name)
     except TypeError:

@@ -11,6 +11,11 @@ cdef enum:
     EXITING = -4
     NO_THREAD = -5
 
+# The most that `put` takes. CUDA sends up to 64 KiB inside the command itself and waits for nothing,
+# but beyond this staging is quicker.
+cdef enum:
+    PUT_BYTES = 32768
+
 cdef enum MemoryKind:
     HOST
     PINNED
@@ -58,6 +63,7 @@ cdef class Backend:
     cdef int copy(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int copy_many(self, uintptr_t* dsts, uintptr_t* srcs, size_t* sizes, size_t count, uintptr_t stream) noexcept nogil
     cdef int copy_from_peer(self, uintptr_t dst, Backend peer, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
+    cdef int put(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int zero(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
 
     cdef int create_event(self, uintptr_t* event) noexcept nogil

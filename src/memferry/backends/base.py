@@ -95,6 +95,9 @@ class Backend:
         """Queue a copy from the memory of another device of this kind."""
         return self.copy(dst, src, nbytes, stream)
 
+    def put(self, dst: int, src: int, nbytes: int, stream: int) -> int:
+        """Queue an upload of up to PUT_BYTES of pageable memory, which is read before this returns."""
+
     def zero(self, address: int, nbytes: int, stream: int) -> int:
         """Queue the clearing of device memory."""
 

@@ -37,6 +37,7 @@ cdef class CpuBackend(Backend):
     cdef int query_stream(self, uintptr_t stream) noexcept nogil
     cdef int synchronize(self, uintptr_t stream) noexcept nogil
     cdef int copy(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
+    cdef int put(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int zero(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int create_event(self, uintptr_t* event) noexcept nogil
     cdef int destroy_event(self, uintptr_t event) noexcept nogil

@@ -9,6 +9,7 @@ import os
 import cython
 from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.backends import cpu_queue
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, NOT_READY, OK, PINNED, Region
 from cython.cimports.memferry.backends.cpu import Mark, tdelete, tfind, tsearch
@@ -154,6 +155,16 @@ class CpuBackend(Backend):
         if not (_is_reachable(dst, nbytes) and _is_reachable(src, nbytes)):
             return BAD_ADDRESS
         return enqueue(self._queue(stream), cpu_queue.COPY, dst, src, nbytes)
+
+    def put(self, dst: int, src: int, nbytes: int, stream: int) -> int:
+        snapshot = malloc(nbytes)
+        if not snapshot:
+            return NO_MEMORY
+        memcpy(snapshot, cython.cast(cython.p_void, src), nbytes)
+        status = enqueue(self._queue(stream), cpu_queue.PUT, dst, cython.cast(uintptr_t, snapshot), nbytes)
+        if status:
+            free(snapshot)
+        return status
 
     def zero(self, address: int, nbytes: int, stream: int) -> int:
         return enqueue(self._queue(stream), cpu_queue.ZERO, address, 0, nbytes)

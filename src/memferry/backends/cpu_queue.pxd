@@ -4,6 +4,7 @@ from memferry.system.native cimport pthread_cond_t, pthread_mutex_t
 
 cdef enum Action:
     COPY
+    PUT        # a copy that frees its source
     ZERO
     UNMAP
     WRITE_FLAG

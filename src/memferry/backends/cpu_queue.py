@@ -13,6 +13,7 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.memferry.backends.base import NO_MEMORY, NO_THREAD, OK
 from cython.cimports.memferry.backends.cpu_queue import (
     COPY,
+    PUT,
     UNMAP,
     WAIT_FLAG,
     WAIT_QUEUE,
@@ -101,8 +102,10 @@ def enqueue(queue: cython.pointer, action: Action, target: int, operand: int, nb
 def _attempt(operation: cython.pointer) -> bool:
     """Carry out an operation. False if it is a wait that is not over."""
     target = cython.cast(cython.p_void, operation.target)
-    if operation.action == COPY:
+    if operation.action in (COPY, PUT):
         memcpy(target, cython.cast(cython.p_void, operation.operand), operation.nbytes)
+        if operation.action == PUT:
+            free(cython.cast(cython.p_void, operation.operand))
     elif operation.action == ZERO:
         memset(target, 0, operation.nbytes)
     elif operation.action == UNMAP:

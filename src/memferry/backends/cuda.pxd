@@ -61,7 +61,9 @@ cpdef int ordinal_of(uintptr_t address) noexcept
 
 cdef class CudaBackend(Backend):
     cdef Word _context
+    cdef bint _shares_addresses
 
+    cdef int _map(self, uint32_t* flag, Word* mapped) noexcept nogil
     cdef Visit _enter(self) noexcept nogil
     cdef int allocate(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef int free(self, uintptr_t address, size_t nbytes) noexcept nogil
@@ -76,6 +78,7 @@ cdef class CudaBackend(Backend):
     cdef int query_stream(self, uintptr_t stream) noexcept nogil
     cdef int synchronize(self, uintptr_t stream) noexcept nogil
     cdef int copy(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
+    cdef int put(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int zero(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int create_event(self, uintptr_t* event) noexcept nogil
     cdef int destroy_event(self, uintptr_t event) noexcept nogil

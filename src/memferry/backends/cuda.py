@@ -121,6 +121,7 @@ class CudaBackend(Backend):
         self.model, self.total_bytes = cuda_setup.describe(ordinal)
         self.check(FORKED if forked else OK, "start")
         self._context = cuda_setup.retain_context(ordinal)
+        self._shares_addresses = cuda_setup.uses_host_addresses(ordinal)
         self.enlist(sibling)
 
     def _enter(self) -> Visit:
@@ -251,6 +252,9 @@ class CudaBackend(Backend):
         status = visit.status or driver.cuMemcpyPeerAsync(dst, self._context, src, source, nbytes, stream)
         return _leave(visit, status)
 
+    def put(self, dst: int, src: int, nbytes: int, stream: int) -> int:
+        return self.copy(dst, src, nbytes, stream)
+
     def zero(self, address: int, nbytes: int, stream: int) -> int:
         visit = self._enter()
         return _leave(visit, visit.status or driver.cuMemsetD8Async(address, 0, nbytes, stream))
@@ -284,14 +288,18 @@ class CudaBackend(Backend):
             device.destroy_event(event)
         return status
 
+    def _map(self, flag: cython.pointer, mapped: cython.pointer) -> int:
+        mapped[0] = cython.cast(Word, flag)
+        return OK if self._shares_addresses else driver.cuMemHostGetDevicePointer(mapped, flag, 0)
+
     def write_flag(self, stream: int, flag: cython.pointer, value: int) -> int:
         mapped = cython.declare(Word, 0)
         visit = self._enter()
-        status = visit.status or driver.cuMemHostGetDevicePointer(cython.address(mapped), flag, 0)
+        status = visit.status or self._map(flag, cython.address(mapped))
         return _leave(visit, status or driver.cuStreamWriteValue32(stream, mapped, value, 0))
 
     def wait_flag(self, stream: int, flag: cython.pointer, value: int) -> int:
         mapped = cython.declare(Word, 0)
         visit = self._enter()
-        status = visit.status or driver.cuMemHostGetDevicePointer(cython.address(mapped), flag, 0)
+        status = visit.status or self._map(flag, cython.address(mapped))
         return _leave(visit, status or driver.cuStreamWaitValue32(stream, mapped, value, 0))

@@ -61,6 +61,12 @@ def describe(ordinal: int) -> tuple[str, int]:
     return name, _call(driver.cuDeviceTotalMem, device)
 
 
+def uses_host_addresses(ordinal: int) -> bool:
+    """Whether the device sees pinned memory at the address that the CPU does."""
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+    return bool(_call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, ordinal)))
+
+
 def retain_context(ordinal: int) -> int:
     return int(_call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, ordinal)))
 

@@ -166,6 +166,8 @@ class Stream:
         self.backend = device.started()
         self._keeper = keeper
         self.ref = StreamRef(handle, 0, durable, cython.cast(cython.p_void, self))
+        if handle:
+            self.refuse_capture()  # even asking for its id would break the capture
         status = self.backend.identify_stream(handle, cython.address(self.ref.id))
         return self.backend.check(status, "use this stream")
 

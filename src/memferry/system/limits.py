@@ -10,8 +10,8 @@ from memferry.settings import count_setting
 PROCESS_GROUPS = Path("/proc/self/cgroup")
 GROUP_ROOT = Path("/sys/fs/cgroup")
 
-# A PCIe 5 link is full at about ten lanes; more only compete for memory bandwidth.
-_MOST_LANES = 12
+# A PCIe 5 link is full at six to eight lanes; more keep the ring in their own caches, which slows it.
+_MOST_LANES = 8
 _RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 

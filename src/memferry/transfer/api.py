@@ -56,6 +56,9 @@ def to_device(
         )
         if not in_line or is_read_by_cpu(maker, consumer):
             plan.may_leave_early = False
+        # While that stream is idle its memory is as good, and PyTorch then has no second stream to track.
+        if not in_line and wait and maker.can_allocate_on(consumer):
+            in_line = consumer.done()
         home = consumer if in_line else place.companion("arrivals")
         context = None if in_line else maker.allocating_on(home)
         if context is None:

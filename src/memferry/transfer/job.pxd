@@ -10,10 +10,10 @@ from memferry.transfer.staging cimport Reservation, Staging
 # How far to drive a job.
 cdef enum Goal:
     NUDGED      # as far as it goes without waiting
-    SUBMITTED   # every chunk is staged and queued
     FLUSHED     # every chunk is queued, behind waits for the lanes where need be
     SEALED      # and the end event covers the lanes' work too
     FINISHED
+    RETIRED     # a small upload is staged and queued, and left to its stream
 
 
 cdef class Job(Task):
@@ -59,13 +59,13 @@ cdef class Job(Task):
     cdef bint waits_at_gate(self) noexcept nogil
     cdef void _cut(self, size_t chunk_bytes, size_t slots) noexcept nogil
     cdef int _reserve(self, bint blockable) noexcept nogil
-    cdef int _open(self, bint eager) noexcept nogil
+    cdef int _open(self, Goal goal) noexcept nogil
     cdef uint32_t* _counter(self, size_t chunk) noexcept nogil
     cdef uint32_t _count_when_moved(self, size_t chunk) noexcept nogil
     cdef uint64_t released_pieces(self) noexcept nogil
     cdef void run_piece(self, uint64_t piece) noexcept nogil
     cdef int _wait_for_lanes(self, size_t chunk) noexcept nogil
-    cdef int _submit(self, bint eager) noexcept nogil
+    cdef int _submit(self, Goal goal) noexcept nogil
     cdef int _seal(self) noexcept nogil
     cdef int _step(self, Goal goal) noexcept nogil
     cdef void _close(self, int status) noexcept nogil
@@ -75,8 +75,10 @@ cdef class Job(Task):
     cdef bint _pursue(self, Goal goal) noexcept nogil
     cdef int drive(self, Goal goal) except -1
     cdef int join(self, Stream stream) except -1
-    cdef void retire(self) noexcept
+    cdef int _retire(self) noexcept nogil
     cdef void cancel(self) noexcept
 
 
+cdef bint _is_eager(Goal goal) noexcept nogil
+cdef bint _is_worth_lanes(size_t nbytes, Goal goal) noexcept nogil
 cdef Job new_job(Cargo cargo, Stream free_stream, Stream held_stream)

@@ -21,10 +21,10 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.memferry.backends.base import AT_CAP, FORKED, NO_THREAD, NOT_READY, OK
 from cython.cimports.memferry.system import native
-from cython.cimports.memferry.system.pages import HUGE_PAGE_BYTES
+from cython.cimports.memferry.system.pages import HUGE_PAGE_BYTES, PAGE_BYTES
 from cython.cimports.memferry.system.threads import PATIENCE_NS, back_off, now_ns
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP
-from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, SEALED, SUBMITTED, Goal
+from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, RETIRED, SEALED, Goal
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES, staging_for
 
 from memferry.backends.base import Backend
@@ -42,31 +42,69 @@ SMALLEST_PIECE_BYTES = cython.declare(cython.size_t, 64 << 10)
 # left it by the time that its turn comes again.
 UP_SLOTS = cython.declare(cython.size_t, 8)
 DOWN_SLOTS = cython.declare(cython.size_t, 16)
-SOLO_BYTES = cython.declare(cython.size_t, 256 << 10)  # not worth waking a lane for
+SOLO_BYTES = cython.declare(cython.size_t, 256 << 10)  # the caller is quicker alone
+WAKING_BYTES = cython.declare(cython.size_t, 2 << 20)
+BURST_NS = cython.declare(int64_t, 400_000)
 CACHED_BACKLOG = cython.declare(cython.size_t, 4)
 CACHED_FROM_BYTES = cython.declare(cython.size_t, 128 << 20)
 FLAG_WORDS = cython.declare(cython.size_t, 16)  # a cache line for each flag
 HEALTH_CHECK_NS = cython.declare(int64_t, 50_000_000)
 
 generation = cython.declare(cython.int, 0)
+last_wanted_ns = cython.declare(int64_t, 0)
 
 
-def tune(
-    chunk, piece, up, down, solo, backlog, cached_from, smallest_chunk, smallest_piece, unstaged
-):  # TUNE
-    global CHUNK_BYTES, PIECE_BYTES, UP_SLOTS, DOWN_SLOTS, SOLO_BYTES, CACHED_BACKLOG, CACHED_FROM_BYTES, SMALLEST_CHUNK_BYTES, SMALLEST_PIECE_BYTES, UNSTAGED_CHUNK_BYTES  # TUNE
-    (
-        CHUNK_BYTES,
-        PIECE_BYTES,
-        UP_SLOTS,
-        DOWN_SLOTS,
-        SOLO_BYTES,
-        CACHED_BACKLOG,
-        CACHED_FROM_BYTES,
-        SMALLEST_CHUNK_BYTES,
-        SMALLEST_PIECE_BYTES,
-        UNSTAGED_CHUNK_BYTES,
-    ) = chunk, piece, up, down, solo, backlog, cached_from, smallest_chunk, smallest_piece, unstaged  # TUNE
+def tune(k):
+    global \
+        CHUNK_BYTES, \
+        PIECE_BYTES, \
+        UP_SLOTS, \
+        DOWN_SLOTS, \
+        SOLO_BYTES, \
+        WAKING_BYTES, \
+        CACHED_BACKLOG, \
+        CACHED_FROM_BYTES, \
+        SMALLEST_CHUNK_BYTES, \
+        SMALLEST_PIECE_BYTES, \
+        UNSTAGED_CHUNK_BYTES
+    old = {
+        "CHUNK_BYTES": CHUNK_BYTES,
+        "PIECE_BYTES": PIECE_BYTES,
+        "UP_SLOTS": UP_SLOTS,
+        "DOWN_SLOTS": DOWN_SLOTS,
+        "SOLO_BYTES": SOLO_BYTES,
+        "WAKING_BYTES": WAKING_BYTES,
+        "CACHED_BACKLOG": CACHED_BACKLOG,
+        "CACHED_FROM_BYTES": CACHED_FROM_BYTES,
+        "SMALLEST_CHUNK_BYTES": SMALLEST_CHUNK_BYTES,
+        "SMALLEST_PIECE_BYTES": SMALLEST_PIECE_BYTES,
+        "UNSTAGED_CHUNK_BYTES": UNSTAGED_CHUNK_BYTES,
+    }
+    CHUNK_BYTES = k.get("CHUNK_BYTES", CHUNK_BYTES)
+    PIECE_BYTES = k.get("PIECE_BYTES", PIECE_BYTES)
+    UP_SLOTS = k.get("UP_SLOTS", UP_SLOTS)
+    DOWN_SLOTS = k.get("DOWN_SLOTS", DOWN_SLOTS)
+    SOLO_BYTES = k.get("SOLO_BYTES", SOLO_BYTES)
+    WAKING_BYTES = k.get("WAKING_BYTES", WAKING_BYTES)
+    CACHED_BACKLOG = k.get("CACHED_BACKLOG", CACHED_BACKLOG)
+    CACHED_FROM_BYTES = k.get("CACHED_FROM_BYTES", CACHED_FROM_BYTES)
+    SMALLEST_CHUNK_BYTES = k.get("SMALLEST_CHUNK_BYTES", SMALLEST_CHUNK_BYTES)
+    SMALLEST_PIECE_BYTES = k.get("SMALLEST_PIECE_BYTES", SMALLEST_PIECE_BYTES)
+    UNSTAGED_CHUNK_BYTES = k.get("UNSTAGED_CHUNK_BYTES", UNSTAGED_CHUNK_BYTES)
+    return old
+
+
+def _is_eager(goal: Goal) -> bool:
+    return goal in (FLUSHED, SEALED)
+
+
+def _is_worth_lanes(nbytes: int, goal: Goal) -> bool:
+    """Waking the lanes takes about as long as copying a megabyte, so for less there must be a burst."""
+    global last_wanted_ns
+    if nbytes <= SOLO_BYTES:
+        return False
+    previous_ns, last_wanted_ns = last_wanted_ns, now_ns()
+    return nbytes >= WAKING_BYTES or goal < FINISHED or last_wanted_ns - previous_ns < BURST_NS
 
 
 def new_job(cargo: Cargo, free_stream: Stream, held_stream: Stream) -> "Job":
@@ -149,7 +187,7 @@ class Job(Task):
         nbytes = self.cargo.nbytes
         bulk = cython.declare(cython.bint, self.cargo.staged and nbytes > SMALL_BYTES)
         if self.cargo.staged:
-            chunk_bytes = SMALLEST_CHUNK_BYTES
+            chunk_bytes = SMALLEST_CHUNK_BYTES * (2 if nbytes <= 2 * SMALLEST_CHUNK_BYTES else 1)
             while chunk_bytes < CHUNK_BYTES and chunk_bytes * 12 < nbytes:
                 chunk_bytes *= 2
             ring_bytes = CHUNK_BYTES * (UP_SLOTS if self.cargo.direction == UP else DOWN_SLOTS)
@@ -157,8 +195,11 @@ class Job(Task):
         else:
             self._cut(max(nbytes, 1) if self.cargo.direction == ACROSS else UNSTAGED_CHUNK_BYTES, 0)
         while True:
-            flag_bytes = native.round_up((1 + self._slots) * FLAG_WORDS * 4, 256)
-            ring_bytes = min(nbytes, self._slots * self._chunk_bytes)
+            # Whole pages keep every ring aligned for the copy engine.
+            flag_bytes = native.round_up((1 + self._slots) * FLAG_WORDS * 4, PAGE_BYTES if bulk else 256)
+            ring_bytes = native.round_up(
+                min(nbytes, self._slots * self._chunk_bytes), PAGE_BYTES if bulk else 256
+            )
             status = self._staging.reserve(
                 flag_bytes + ring_bytes, bulk, blockable, cython.address(self._reservation)
             )
@@ -177,15 +218,15 @@ class Job(Task):
             self._flags[line * FLAG_WORDS] = 0
         return OK
 
-    def _open(self, eager: bool) -> int:
-        """Take staging memory and a stream. Only an `eager` job does so before its producer is done."""
+    def _open(self, goal: Goal) -> int:
+        """Take staging memory and a stream: after the gate, unless a stream has to wait for the job."""
         status = cython.declare(cython.int, NOT_READY)
         if self.behind and self._gate:
             status = self.backend.query_event(self._gate)
             if status not in (OK, NOT_READY):
                 return status
             self.behind = status == NOT_READY
-        if self.behind and self._gate and not eager:
+        if self.behind and self._gate and self.cargo.staged and not _is_eager(goal):
             return NOT_READY
         status = self._reserve(self.behind)
         if status == NOT_READY and self.behind and not self._gate:
@@ -202,7 +243,7 @@ class Job(Task):
             status = status or self.backend.write_flag(self._stream, self._flags, 1)
         else:
             native.store32(self._flags, 1)
-        if self.cargo.staged and self.cargo.nbytes > SOLO_BYTES:
+        if self.cargo.staged and _is_worth_lanes(self.cargo.nbytes, goal):
             self.post(self.cargo.nbytes <= SMALL_BYTES)
         return status
 
@@ -226,7 +267,7 @@ class Job(Task):
             return
         start = (piece - self._touches) * self._piece_bytes
         chunk = start // self._chunk_bytes
-        past_cache = cython.declare(cython.bint, self.cargo.nbytes > SOLO_BYTES)
+        past_cache = cython.declare(cython.bint, True)
         if self.cargo.direction == DOWN:
             past_cache = self.cargo.nbytes > SMALL_BYTES
         elif self.cargo.nbytes >= CACHED_FROM_BYTES:
@@ -244,14 +285,14 @@ class Job(Task):
         self._committed = True
         return self.backend.wait_flag(self._stream, self._counter(chunk), self._count_when_moved(chunk))
 
-    def _submit(self, eager: bool) -> int:
-        """Queue the chunks that the lanes are ready for or, if `eager`, all that are left."""
+    def _submit(self, goal: Goal) -> int:
+        """Queue the chunks that the lanes are ready for or, if the goal is eager, all that are left."""
         lead = self._slots if self.cargo.direction == DOWN else 0
         status = cython.declare(cython.int, OK)
         while not status and self._submitted < self._chunks:
             chunk = self._submitted
             if self.cargo.staged and chunk >= self._moved + lead:
-                if not eager:
+                if not _is_eager(goal):
                     break
                 status = self._wait_for_lanes(chunk - lead)
             start = chunk * self._chunk_bytes
@@ -260,7 +301,9 @@ class Job(Task):
             status = status or self.cargo.queue(
                 start, min(self._chunk_bytes, self.cargo.nbytes - start), staged, self._stream
             )
-            status = status or self.backend.write_flag(self._stream, self._flags, self._last_flag)
+            # A flag takes the device 2 us, and nobody will look at those of a retired job.
+            if goal != RETIRED:
+                status = status or self.backend.write_flag(self._stream, self._flags, self._last_flag)
             if self.end and chunk + 1 == self._chunks:
                 status = status or self.backend.record(self.end, self._stream)
             self._submitted += 1
@@ -277,20 +320,28 @@ class Job(Task):
         status = status or self.backend.write_flag(self._stream, self._flags, self._last_flag)
         return status or self.backend.record(self.end, self._stream)
 
+    def _retire(self) -> int:
+        self.withdraw()
+        status = self._staging.retire(self._reservation, self._stream)
+        if not status:
+            self._reservation = cython.NULL
+        return status
+
     def _step(self, goal: Goal) -> int:
-        eager = cython.declare(cython.bint, goal in (FLUSHED, SEALED))
         if not self._reservation:
-            status = self._open(eager or (goal == FINISHED and not self.cargo.staged))
+            status = self._open(goal)
             if status:
                 return status
-        if self.cargo.direction == UP and self.cargo.staged and not self._posted:
+        if self.cargo.direction == UP and self.cargo.staged and not self._posted and goal < FINISHED:
             while self.lend_a_hand():
                 pass
         while self.cargo.staged and self._moved < self._chunks:
             if native.load32(self._counter(self._moved)) < self._count_when_moved(self._moved):
                 break
             self._moved += 1
-        status = self._submit(eager)
+        status = self._submit(goal)
+        if goal == RETIRED and self._submitted == self._chunks:
+            return status or self._retire()
         if goal == SEALED and not self._sealed:
             status = status or self._seal()
             self._sealed = True
@@ -355,7 +406,7 @@ class Job(Task):
     def _pursue(self, goal: Goal) -> bool:
         started_ns = idle_since_ns = now_ns()
         while True:
-            moved = self.advance(goal, goal in (SUBMITTED, FINISHED))
+            moved = self.advance(goal, goal >= FINISHED)
             if self._has_reached(goal):
                 return True
             now = now_ns()
@@ -389,18 +440,13 @@ class Job(Task):
             stream.backend.wait_event(stream.ref.handle, self.end), "wait for a transfer"
         )
 
-    def retire(self) -> None:
-        """Leave a submitted upload to its stream. No other thread knows the job."""
-        self.withdraw()
-        if self._reservation:
-            self._staging.retire(self._reservation, self._last_flag)
-            self._reservation = cython.NULL
-
     def cancel(self) -> None:
         """Stop touching the host arrays, if that can be done. No other thread knows the job."""
         if not self._reservation:
             self.finished = True
         elif self.cargo.staged and not self._committed:
+            # The chunks that were queued may have gone without flags.
+            self.backend.write_flag(self._stream, self._flags, self._last_flag)
             self.withdraw()
             self.cursor = self._touches + self._pieces
             self._moved = self._chunks = self._submitted

@@ -16,7 +16,7 @@ from cython.cimports.memferry.backends.base import HOST, PINNED
 from cython.cimports.memferry.memory.registry import current
 from cython.cimports.memferry.transfer import conductor
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP, Direction, new_cargo
-from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, SUBMITTED
+from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED
 from cython.cimports.memferry.transfer.route import new_precedence
 
 from memferry.arrays.frameworks.base import BYTE, Framework
@@ -89,6 +89,8 @@ class Plan:
         pinned = cython.declare(cython.bint, False)
         if far.device is not None:
             route = self._route(device, ACROSS, False, None if far.device is device else far.device.started())
+        elif far.fresh and far.buffer.resource.memory_kind == HOST:
+            route = self._route(device, DOWN if near is src else UP, True, None)
         else:
             region = device.started().locate(far.low)
             pinned = region.kind == PINNED
@@ -196,6 +198,9 @@ class Plan:
     def _start(self, route: Route) -> int:
         cargo = route.cargo
         named = self.named_stream(cargo.device)
+        leaves_early = self._blocking and self.may_leave_early and cargo.direction == UP and cargo.staged
+        if leaves_early and route.put(named):
+            return 0
         job = route.make_job(named, self._blocking)
         try:
             if not self._blocking:
@@ -204,14 +209,8 @@ class Plan:
                     job.join(named)
                 conductor.adopt(job)
                 self.jobs.append(job)
-            elif (
-                self.may_leave_early
-                and cargo.direction == UP
-                and cargo.staged
-                and job.free_stream is job.held_stream
-            ):
-                job.drive(SUBMITTED)
-                job.retire()
+            elif leaves_early and job.free_stream is job.held_stream:
+                job.drive(RETIRED)
             else:
                 job.drive(FINISHED)
         except BaseException:

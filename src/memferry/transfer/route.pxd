@@ -24,6 +24,8 @@ cdef class Route:
     cdef Precedence before
     cdef bint host_waits
 
+    cdef Stream _own_stream(self, Stream named, bint blocking)
+    cdef bint put(self, Stream named) except -1
     cdef Job make_job(self, Stream named, bint blocking)
 
 

@@ -1,6 +1,7 @@
 """What a job must wait for, and the stream that it runs on."""
 
 import cython
+from cython.cimports.memferry.backends.base import PUT_BYTES
 from cython.cimports.memferry.transfer.conductor import jobs_writing
 from cython.cimports.memferry.transfer.job import FINISHED, new_job
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES
@@ -28,7 +29,7 @@ class Precedence:
 
     def has(self, stream: Stream) -> bool:
         known = cython.declare(Stream)
-        for known in self.streams:
+        for known in self.streams:  # noqa: SIM110 - a generator would cost more than the search
             if known.ref.id == stream.ref.id and known.device is stream.device:
                 return True
         return False
@@ -76,28 +77,45 @@ class Route:
     before: Precedence
     host_waits: bool
 
+    def _own_stream(self, named: Stream | None, blocking: bool) -> Stream | None:
+        """The user's stream to run on, or None for a side stream.
+
+        A side stream gains nothing if the same stream comes both before and after the job, and for a small
+        blocking call it costs more than the copy.
+        """
+        brief = blocking and self.cargo.nbytes <= SMALL_BYTES
+        fits = named is not None and named.device is self.cargo.device and self.before.has(named)
+        if fits and (brief or not blocking):
+            return named
+        return self.before.streams[0] if brief else None
+
+    def put(self, named: Stream | None) -> bool:
+        """Queue a staged upload with no job, if it is one tiny, plain array."""
+        if self.cargo.nbytes > PUT_BYTES or len(self.cargo.pairs) > 1 or self.host_waits:
+            return False
+        dst = cython.declare(View, self.cargo.pairs[0][0])
+        src = cython.declare(View, self.cargo.pairs[0][1])
+        if src.swap_unit or not src.is_laid_out_like(dst):
+            return False
+        stream = self._own_stream(named, True)
+        self.before.impose_on(stream)
+        with cython.nogil:
+            status = stream.backend.put(dst.address, src.address, src.nbytes, stream.ref.handle)
+        stream.backend.check(status, "transfer")
+        return True
+
     def make_job(self, named: Stream | None, blocking: bool) -> Job:
         """`named` is the stream on which the caller wants the result."""
         cargo = self.cargo
-        small = cargo.nbytes <= SMALL_BYTES
-        first = cython.declare(Stream, self.before.streams[0])
-        # A side stream gains nothing if the same stream comes both before and after the job, and for a
-        # small blocking call it costs more than the copy.
-        stream = cython.declare(Stream, first if blocking and small else None)
-        if (
-            named is not None
-            and named.device is cargo.device
-            and self.before.has(named)
-            and (small or not blocking)
-        ):
-            stream = named
+        stream = self._own_stream(named, blocking)
         if stream is not None:
             self.before.impose_on(stream)
             job = new_job(cargo, stream, stream)
         else:
-            free = cargo.device.companion((cargo.direction, small))
-            held = cargo.device.companion((cargo.direction, small, first.ref.id))
-            job = new_job(cargo, free, held)
+            first = cython.declare(Stream, self.before.streams[0])
+            purpose = (cargo.direction, cargo.nbytes <= SMALL_BYTES)
+            held = cargo.device.companion((purpose, first.ref.id))
+            job = new_job(cargo, cargo.device.companion(purpose), held)
             if len(self.before.streams) > 1 or self.before.jobs:
                 self.before.impose_on(held)
                 first = held

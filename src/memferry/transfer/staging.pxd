@@ -1,6 +1,7 @@
 cimport cython
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 
+from memferry.backends.base cimport Backend
 from memferry.backends.device cimport Device
 from memferry.memory.pool cimport Pool
 from memferry.memory.resource cimport Block
@@ -11,12 +12,11 @@ cdef enum:
     # Up to here a transfer is small: it has its own staging memory and streams, and never waits for bulk.
     SMALL_BYTES = 4194304
 
-# A block of pinned memory. It starts with the flag that the device raises as it works through it.
 cdef struct Reservation:
     Block block
     bint bulk
     bint blockable
-    uint32_t last_flag
+    uintptr_t event    # once retired: behind the last copy from the block
     Reservation* next
 
 
@@ -24,6 +24,7 @@ cdef struct Reservation:
 cdef class Staging:
     cdef readonly Pool small
     cdef readonly Pool bulk
+    cdef Backend _backend
     cdef uint64_t _blockable_bytes[2]
     cdef Reservation* _oldest_retired
     cdef Reservation* _newest_retired
@@ -32,7 +33,7 @@ cdef class Staging:
     cdef int reserve(self, size_t nbytes, bint bulk, bint blockable, Reservation** result) noexcept nogil
     cdef int _try(self, Reservation* reservation) noexcept nogil
     cdef void release(self, Reservation* reservation) noexcept nogil
-    cdef void retire(self, Reservation* reservation, uint32_t last_flag) noexcept nogil
+    cdef int retire(self, Reservation* reservation, uintptr_t stream) noexcept nogil
     cdef void reap(self, bint thorough) noexcept nogil
 
 

@@ -3,9 +3,8 @@
 import os
 
 import cython
-from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.stdlib import calloc, free
-from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY
+from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, NOT_READY
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer.staging import Reservation
 
@@ -36,6 +35,7 @@ class Staging:
     _mutex: native.pthread_mutex_t
 
     def __init__(self, device: Device) -> None:
+        self._backend = cython.cast(Device, device).started()
         self.small = _fixed_pool(device, 8 * MiB, 7)
         self.bulk = _fixed_pool(device, 66 * MiB, 3)
 
@@ -51,7 +51,6 @@ class Staging:
         reservation.block.nbytes = nbytes
         reservation.bulk = bulk
         reservation.blockable = blockable
-        self.reap(False)
         status = self._try(reservation)
         if status:
             self.reap(True)
@@ -86,11 +85,17 @@ class Staging:
             self.bulk.give(cython.address(reservation.block), cython.NULL)
         else:
             self.small.give(cython.address(reservation.block), cython.NULL)
+        if reservation.event:
+            self._backend.destroy_event(reservation.event)
         free(reservation)
 
-    def retire(self, reservation: cython.pointer, last_flag: int) -> None:
-        """Take back a block that the device uses until its flag reaches `last_flag`."""
-        reservation.last_flag = last_flag
+    def retire(self, reservation: cython.pointer, stream: int) -> int:
+        """Take back a block that `stream` still reads. On failure it stays the caller's."""
+        status = self._backend.create_event(cython.address(reservation.event))
+        status = status or self._backend.record(reservation.event, stream)
+        if status:
+            return status
+        self.reap(False)  # here it overlaps the copy
         native.lock(cython.address(self._mutex))
         if self._oldest_retired:
             self._newest_retired.next = reservation
@@ -98,6 +103,7 @@ class Staging:
             self._oldest_retired = reservation
         self._newest_retired = reservation
         native.unlock(cython.address(self._mutex))
+        return status
 
     def reap(self, thorough: bool) -> None:
         """Release retired blocks that the device is done with, up to the first busy one unless `thorough`."""
@@ -108,10 +114,7 @@ class Staging:
         kept = cython.declare(cython.pointer[Reservation], cython.NULL)
         while link[0]:
             retired = link[0]
-            if (
-                native.load32(cython.cast(cython.pointer[uint32_t], retired.block.address))
-                >= retired.last_flag
-            ):
+            if self._backend.query_event(retired.event) != NOT_READY:
                 link[0] = retired.next
                 self.release(retired)
             elif thorough:

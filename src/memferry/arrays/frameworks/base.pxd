@@ -33,4 +33,4 @@ cdef class NumPy(Framework):
 
 
 cdef View _allocate(tuple shape, tuple strides, object dtype, Resource resource, Stream stream)
-cdef object _numpy_of(View view)
+cdef object numpy_of(View view)

@@ -57,7 +57,7 @@ class Framework:
         self.check(dtype, stream.device)
         view = _allocate(shape, strides, dtype, current(stream.device, DEVICE), stream)
         view.framework = self
-        view.owner = self.wrap_device(view.part(view.address, shape, strides, dtype))
+        view.owner = self.wrap_device(view)
         return view
 
     def allocate_host(
@@ -67,11 +67,12 @@ class Framework:
         view = _allocate(shape, strides, dtype, resource, None)
         view.framework = self
         view.buffer.expose()
-        view.owner = self.wrap_host(_numpy_of(view))
+        view.owner = self.wrap_host(numpy_of(view))
         return view
 
     def wrap_device(self, view: View) -> Any:
-        return array_over(view)
+        """The array for the user. It must not hold `view`, which holds it."""
+        return array_over(view.part(view.address, view.shape, view.strides, view.dtype))
 
     def wrap_host(self, array: Any) -> Any:
         return array
@@ -104,7 +105,7 @@ def _allocate(
     return view
 
 
-def _numpy_of(view: View) -> Any:
+def numpy_of(view: View) -> Any:
     return numpy_over(view.address, view.shape, view.strides, view.dtype, view.keeper)
 
 
@@ -137,4 +138,4 @@ class NumPy(Framework):
         return 0
 
     def wrap_device(self, view: View) -> Any:
-        return _numpy_of(view)
+        return numpy_of(view)

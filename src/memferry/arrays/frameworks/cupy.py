@@ -35,11 +35,10 @@ class CuPy(Framework):
         return 0
 
     def wrap_device(self, view: View) -> Any:
-        memory = self._cuda.UnownedMemory(view.address, view.nbytes, view, view.device.index)
+        memory = self._cuda.UnownedMemory(view.address, view.nbytes, view.keeper, view.device.index)
+        strides = None if view.row_major else view.strides
         try:
-            return self._cupy.ndarray(
-                view.shape, view.dtype, self._cuda.MemoryPointer(memory, 0), view.strides
-            )
+            return self._cupy.ndarray(view.shape, view.dtype, self._cuda.MemoryPointer(memory, 0), strides)
         except ValueError as error:
             raise TypeError(f"CuPy has no arrays of dtype {view.dtype}") from error
 

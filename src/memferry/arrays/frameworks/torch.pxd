@@ -5,7 +5,6 @@ from memferry.backends.device cimport Device, Stream
 
 cdef class Torch(Framework):
     cdef object _torch
-    cdef object _strided
     cdef object _raw_stream
     cdef dict _ours_by_handle
     cdef dict _theirs

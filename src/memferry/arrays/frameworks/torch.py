@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import cython
+from cython.cimports.memferry.arrays.frameworks.base import numpy_of
 from cython.cimports.memferry.arrays.view import describe
 from cython.cimports.memferry.backends import discovery
 
@@ -24,7 +25,6 @@ class Torch(Framework):
     def __init__(self) -> None:
         self.can_assign = True
         self._torch = import_extra("torch")
-        self._strided = self._torch.strided
         # The public call builds a stream object, which takes as long as a small transfer.
         self._raw_stream = getattr(self._torch._C, "_cuda_getCurrentRawStream", None)
         self._ours_by_handle = {}
@@ -33,18 +33,22 @@ class Torch(Framework):
 
     def read(self, array: Any) -> View:
         on_gpu = array.is_cuda
-        if array.layout is not self._strided or array.is_nested or array.is_quantized:
-            raise TypeError("a sparse, nested or quantised tensor cannot be moved; move its dense parts")
-        if not on_gpu and not array.is_cpu:
-            raise TypeError(f"a tensor on {array.device} cannot be moved")
-        tensor = array.detach().resolve_conj().resolve_neg() if array.is_conj() or array.is_neg() else array
-        dtype = from_torch(tensor.dtype)
+        dtype = from_torch(array.dtype)
+        is_lazy = array.is_neg() or (dtype.kind not in "fiub" and array.is_conj())
+        tensor = array.detach().resolve_conj().resolve_neg() if is_lazy else array
         itemsize = dtype.itemsize
-        strides = tuple([stride * itemsize for stride in tensor.stride()])
-        view = describe(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor)
-        if view.nbytes and not view.address:
-            raise TypeError(f"this {type(array).__name__} has no memory of its own; move its local tensor")
-        view.readonly = tensor is not array
+        try:
+            address, steps = tensor.data_ptr(), tensor.stride()
+        except RuntimeError as error:
+            raise TypeError("a sparse or nested tensor cannot be moved; move its dense parts") from error
+        if not (on_gpu or array.is_cpu) or (not address and tensor.numel()):
+            raise TypeError(
+                f"this {type(array).__name__} on {array.device} has no plain memory, so it cannot be moved"
+            )
+        view = describe(
+            address, tuple(tensor.shape), tuple([step * itemsize for step in steps]), dtype, tensor
+        )
+        view.readonly = is_lazy
         if on_gpu:
             view.device = discovery.device(tensor.get_device())
             view.stream = self.current_stream(view.device)
@@ -97,7 +101,7 @@ class Torch(Framework):
         return view
 
     def wrap_device(self, view: View) -> Any:
-        return self.wrap_host(view.as_numpy())
+        return self.wrap_host(numpy_of(view))
 
     def wrap_host(self, array: Any) -> Any:
         dtype = array.dtype
@@ -123,7 +127,7 @@ class Torch(Framework):
         dst.detach().copy_(src.detach())
 
     def _their_stream(self, stream: Stream) -> Any:
-        """PyTorch keeps bare handles for as long as it likes, so a stream that it has seen is kept for good."""
+        """PyTorch keeps bare handles as long as it likes, so a stream that it has seen is kept for good."""
         theirs = self._theirs.get(stream)
         if theirs is None:
             cuda, index = self._torch.cuda, stream.device.index

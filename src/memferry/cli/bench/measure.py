@@ -42,27 +42,28 @@ Case = Callable[[], Iterable[Row]]
 
 @dataclass(frozen=True)
 class Contender:
-    """`call` is timed, together with dropping its result. It gets what `prepare`, untimed, returns."""
+    """`call` alone is timed. It gets what `prepare` returns."""
 
     call: Callable[[Any], Any]
     prepare: Callable[[], Any]
     check: Callable[[Any], None] = lambda result: None
 
 
-def race(contenders: Mapping[str, Contender]) -> dict[str, float]:
+def race(contenders: Mapping[str, Contender], rounds: int = 0) -> dict[str, float]:
     """Median seconds for each. They take turns, so that a change in the machine's load meets them all."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
         contender.check(contender.call(contender.prepare()))
-    for _ in range(ROUNDS):
+    for _ in range(rounds or ROUNDS):
         for name, contender in contenders.items():
             call, deadline, calls = contender.call, time.perf_counter() + ROUND_S, 0
-            # Slow calls get one sample a round, quick ones at least three.
-            while time.perf_counter() < deadline + (3 * ROUND_S if calls < 3 else 0):
+            # Slow calls get one sample a round, quick ones at least five.
+            while time.perf_counter() < deadline + (5 * ROUND_S if calls < 5 else 0):
                 argument = contender.prepare()
                 started = time.perf_counter()
-                call(argument)
+                result = call(argument)
                 samples[name].append(time.perf_counter() - started)
+                del result
                 calls += 1
     return {name: statistics.median(times) for name, times in samples.items()}
 

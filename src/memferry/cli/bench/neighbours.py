@@ -12,7 +12,7 @@ import numpy as np
 
 import memferry as mf
 from memferry.cli.bench.measure import Case, Contender, Row, gpu_torch, race, random_bytes, require_equal
-from memferry.cli.bench.peers import link_seconds
+from memferry.cli.bench.peers import link
 from memferry.sizes import KiB, MiB, format_size
 
 WINDOW_S = 1.0
@@ -44,8 +44,9 @@ def repeating(action: Callable[[], object]) -> Iterator[list[float]]:
 def _time_calls(action: Callable[[], object], is_over: Callable[[], bool], times: list[float]) -> list[float]:
     while not times or not is_over():
         started = time.perf_counter()
-        action()
+        result = action()
         times.append(time.perf_counter() - started)
+        del result
     return times
 
 
@@ -81,16 +82,17 @@ def launches(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
     launch()
     idle = _time_window(launch)
     with repeating(upload) as uploads:
+        started, before = time.perf_counter(), len(uploads)
         busy = _time_window(launch)
+        uploads_s = (time.perf_counter() - started) / max(len(uploads) - before, 1)
     with repeating(torch.from_numpy(data).cuda):
         plain = _time_window(launch)
+    link_s = race({"link": link(device, data, True)})["link"]
     case = f"Launches beside {format_size(nbytes)} uploads"
     yield Row(f"{case}, p99", "s", _p99(busy), "limit", 100e-6, 1)
     yield Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "idle", len(idle) / WINDOW_S, 0.6)
     yield Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "beside .cuda()", len(plain) / WINDOW_S)
-    yield Row(
-        f"{case}, the uploads", "s", float(np.mean(uploads)), "link", link_seconds(device, data, True), 0.65
-    )
+    yield Row(f"{case}, the uploads", "s", uploads_s, "link", link_s, 0.65)
 
 
 def offload(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
@@ -111,7 +113,8 @@ def offload(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
             "alone": Contender(step, lambda: None),
             "": Contender(step, lambda: False, check),
             ", pinned=True": Contender(step, lambda: True, check),
-        }
+        },
+        rounds=6,
     )
     for label in ("", ", pinned=True"):
         case = f"A step beside offloading {format_size(nbytes)}{label}"

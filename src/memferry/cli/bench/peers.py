@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.measure import Contender, gpu_cupy, gpu_torch, installed, race, require_equal
+from memferry.cli.bench.measure import Contender, gpu_cupy, gpu_torch, installed, require_equal
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def default_stream_waiter(device: mf.Device) -> Callable[[], object]:
     return partial(driver.cuStreamSynchronize, driver.CUstream(0))
 
 
-def link_seconds(device: mf.Device, data: Any, upward: bool) -> float:
+def link(device: mf.Device, data: Any, upward: bool) -> Contender:
     """One copy from or to pinned memory, made by the driver alone. On a CPU device, one memcpy."""
     on_device = mf.to_device(data, device)
     pinned = mf.pinned_empty(data.shape, data.dtype, device=device)
@@ -71,4 +71,4 @@ def link_seconds(device: mf.Device, data: Any, upward: bool) -> float:
     def check(_: object) -> None:
         require_equal(mf.to_host(on_device) if upward else pinned, data)
 
-    return race({"link": Contender(lambda _: (start(), wait()), lambda: None, check)})["link"]
+    return Contender(lambda _: (start(), wait()), lambda: None, check)

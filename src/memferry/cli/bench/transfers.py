@@ -19,7 +19,7 @@ from memferry.cli.bench.measure import (
     random_bytes,
     require_equal,
 )
-from memferry.cli.bench.peers import Peer, default_stream_waiter, find_peers, link_seconds
+from memferry.cli.bench.peers import Peer, default_stream_waiter, find_peers, link
 from memferry.sizes import GiB, KiB, MiB, format_size
 from memferry.transfer.staging import staging_for
 
@@ -113,7 +113,7 @@ class Transfers:
 
     def bulk_upload(self, nbytes: int) -> Iterator[Row]:
         data, case = random_bytes(nbytes), f"Upload {format_size(nbytes)}"
-        contenders = self.uploads(data)
+        contenders = {"link": link(self.device, data, True), **self.uploads(data)}
         if torch := gpu_torch(self.device):
             contenders["pin"] = Contender(
                 lambda tensor: tensor.pin_memory().cuda(),
@@ -121,15 +121,15 @@ class Transfers:
                 contenders["PyTorch"].check,
             )
         times = race(contenders)
-        large = self.on_gpu(1) and nbytes == GiB
-        yield Row(case, "s", times[""], "link", link_seconds(self.device, data, True), 0.8 if large else None)
+        large = self.device.kind != "cpu" and nbytes == GiB
+        yield Row(case, "s", times[""], "link", times["link"], 0.8 if large else None)
         yield from self.against_plain(case, times, {GiB: 4, MEDIUM_BYTES: 3.5}.get(nbytes, 1))
         if torch:
             yield Row(case, "s", times[""], ".pin_memory().cuda()", times["pin"], 1.8 if large else None)
 
     def bulk_download(self, nbytes: int) -> Iterator[Row]:
         data, case = random_bytes(nbytes), f"Download {format_size(nbytes)}"
-        contenders = self.downloads(data)
+        contenders = {"link": link(self.device, data, False), **self.downloads(data)}
         prepare, check = contenders[""].prepare, contenders[""].check
         outs = [np.ones_like(data), np.ones_like(data)]
 
@@ -144,17 +144,16 @@ class Transfers:
                 lambda array: array.get(out=outs[1]), contenders["CuPy"].prepare, check
             )
         times = race(contenders) | race({"cold": Contender(mf.to_host, cold, check)})
-        link = link_seconds(self.device, data, False)
 
         def target(value: float) -> float | None:
             return self.on_gpu(value) if nbytes in (MEDIUM_BYTES, GiB) else None
 
-        yield Row(case, "s", times[""], "link", link, target(0.6))
+        yield Row(case, "s", times[""], "link", times["link"], target(0.6))
         yield from self.against_plain(case, times, target(8))
         yield from against_fastest(
             f"{case}, cold pool", times["cold"], {name: times[name] for name in self.peers}, target(4)
         )
-        yield Row(f"{case}, pinned=True", "s", times["pinned"], "link", link, target(0.95))
+        yield Row(f"{case}, pinned=True", "s", times["pinned"], "link", times["link"], target(0.95))
         if "get" in times:
             yield Row(f"{case}, out=", "s", times["out"], "CuPy get(out=)", times["get"], target(3))
 
