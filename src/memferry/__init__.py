@@ -6,19 +6,29 @@ from memferry.backends.device import Device, Event, Stream
 from memferry.backends.discovery import device, devices
 from memferry.configuration import configure
 from memferry.errors import DeviceError, Error, FormatError, OutOfMemory
+from memferry.memory.adaptors import Aligned, Limit, OnFailure
+from memferry.memory.binning import Binning
+from memferry.memory.buckets import BucketPool
+from memferry.memory.callback import CallbackMemory
 from memferry.memory.pool import Pool
 from memferry.memory.registry import get_resource, set_resource, using
 from memferry.memory.resource import Buffer, Resource, trim
-from memferry.memory.sources import DeviceMemory, DriverPool, HostMemory, PinnedMemory
+from memferry.memory.sources import DeviceMemory, DriverPool, HostMemory, ManagedMemory, PinnedMemory
+from memferry.memory.statistics import Statistics
 from memferry.memory.stats import Stats
+from memferry.memory.tracker import Tracker
 from memferry.transfer.api import copy, to_device, to_host
 from memferry.transfer.handle import Transfer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Aligned",
     "Array",
+    "Binning",
+    "BucketPool",
     "Buffer",
+    "CallbackMemory",
     "Device",
     "DeviceError",
     "DeviceMemory",
@@ -27,12 +37,17 @@ __all__ = [
     "Event",
     "FormatError",
     "HostMemory",
+    "Limit",
+    "ManagedMemory",
+    "OnFailure",
     "OutOfMemory",
     "PinnedMemory",
     "Pool",
     "Resource",
+    "Statistics",
     "Stats",
     "Stream",
+    "Tracker",
     "Transfer",
     "configure",
     "copy",

@@ -4,32 +4,52 @@ from typing import Any
 
 from memferry import settings
 from memferry.backends import discovery
+from memferry.backends.device import Device
+from memferry.memory import registry
 from memferry.sizes import parse_size
 
-_NAMES = ("default_device", "threads", "cpu_devices", "cpu_capacity")
+_KINDS = ("device", "pinned", "host")
+_FOR_ONE_DEVICE = ("device_pool", "pinned_pool", "pooling")
+_NAMES = ("default_device", *_FOR_ONE_DEVICE, "host_pool", "trace", "threads", "cpu_devices", "cpu_capacity")
 
 
-def configure(**options: Any) -> None:
+def configure(*, device: Any = None, **options: Any) -> None:
     """Change settings for the whole process. None puts a setting back; an error changes nothing.
 
     * `default_device`: what `device=None` means.
+    * `device_pool`, `pinned_pool`, `host_pool`: the default resources, such as "bucket,max_bytes=4GiB".
+    * `pooling`: False turns all three off.
+    * `trace`: a file in which the default resources record what they do.
     * `threads`: how many lanes copy between pageable and pinned memory.
-    * `cpu_devices`: how many CPU devices there are.
-    * `cpu_capacity`: the size of each CPU device's memory.
+    * `cpu_devices`, `cpu_capacity`: how many CPU devices there are, and the size of each one's memory.
 
-    Each also has an environment variable, such as `MEMFERRY_DEFAULT_DEVICE`.
+    With `device`, the pool settings are for that device alone. A change of pools replaces the resources
+    in force; live buffers stay valid. Each setting also has an environment variable, such as
+    `MEMFERRY_DEVICE_POOL`.
     """
-    if unknown := options.keys() - set(_NAMES):
-        raise TypeError(f"unknown setting {min(unknown)!r}; the settings are {', '.join(_NAMES)}")
+    names = _NAMES if device is None else _FOR_ONE_DEVICE
+    if unknown := options.keys() - set(names):
+        scope = "" if device is None else " for one device"
+        raise TypeError(f"unknown setting {min(unknown)!r}; the settings{scope} are {', '.join(names)}")
+    place = None if device is None else discovery.device(device)
     previous = settings.chosen
-    settings.chosen = {name: value for name, value in (previous | options).items() if value is not None}
+    # A value for all devices replaces those given for single ones.
+    kept = {key: value for key, value in previous.items() if place is not None or key[0] not in options}
+    changes = {(name, place and place.name): value for name, value in options.items()}
+    settings.chosen = {key: value for key, value in (kept | changes).items() if value is not None}
     try:
-        discovery.follow_settings()
-        settings.count_setting("cpu_devices")
-        parse_size(settings.setting("cpu_capacity") or 0, 0)
-        if settings.setting("default_device") is not None:
-            discovery.device()
+        _take_up(options, place)
     except Exception:
         settings.chosen = previous
         discovery.follow_settings()
         raise
+
+
+def _take_up(options: dict[str, Any], place: Device | None) -> None:
+    discovery.follow_settings()
+    settings.count_setting("cpu_devices")
+    parse_size(settings.setting("cpu_capacity") or 0, 0)
+    if settings.setting("default_device") is not None:
+        discovery.device()
+    kinds = _KINDS if place is None else _KINDS[:2]
+    registry.renew([kind for kind in kinds if options.keys() & {f"{kind}_pool", "pooling", "trace"}], place)

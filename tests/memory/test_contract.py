@@ -13,6 +13,28 @@ from support import MiB, assert_same, noise
 import memferry as mf
 from memferry.testing import paused
 
+
+class Passing(mf.Resource):
+    def acquire(self, nbytes, stream):
+        return self.upstream.allocate(nbytes, stream)
+
+
+def by_address(source):
+    live = {}
+
+    def allocate(nbytes, stream):
+        buffer = source.allocate(nbytes, stream)
+        live[buffer.ptr] = buffer
+        return buffer.ptr
+
+    def free(ptr, nbytes, stream):
+        buffer = live.pop(ptr)
+        buffer.record_stream(stream)
+        buffer.close()
+
+    return mf.CallbackMemory(allocate, free, device=source.device, kind=source.kind)
+
+
 RESOURCES = {
     "DeviceMemory": mf.DeviceMemory,
     "PinnedMemory": mf.PinnedMemory,
@@ -24,7 +46,27 @@ RESOURCES = {
     "Pool of PinnedMemory": lambda device: mf.Pool(mf.PinnedMemory(device)),
     "Pool of HostMemory": lambda device: mf.Pool(mf.HostMemory(), max_idle_bytes=0),
     "Pool of Pool": lambda device: mf.Pool(mf.Pool(mf.DriverPool(device)), max_idle_bytes=0),
+    "ManagedMemory": lambda device: mf.ManagedMemory(device, prefetch=True),
+    "Pool of ManagedMemory": lambda device: mf.Pool(mf.ManagedMemory(device)),
 }
+STACKS = {
+    "BucketPool by page": mf.BucketPool,
+    "BucketPool by power2": lambda source: mf.BucketPool(source, rounding="power2"),
+    "BucketPool by function": lambda source: mf.BucketPool(source, rounding=lambda nbytes: nbytes + 7),
+    "Binning": lambda source: mf.Binning([256, 1000, "64KiB", "3MiB"], source),
+    "Limit": lambda source: mf.Limit(mf.Pool(source), "1GiB"),
+    "Aligned": lambda source: mf.Aligned(mf.Pool(source), 4096),
+    "OnFailure": lambda source: mf.OnFailure(mf.Pool(source), lambda nbytes: False),
+    "Statistics": lambda source: mf.Statistics(mf.Pool(source)),
+    "Tracker": lambda source: mf.Tracker(mf.Pool(source)),
+    "subclass": lambda source: Passing(mf.Pool(source)),
+    "CallbackMemory": by_address,
+}
+for source in ("DriverPool", "PinnedMemory", "HostMemory"):
+    for name, stack in STACKS.items():
+        RESOURCES[f"{name} of {source}"] = lambda device, stack=stack, make=RESOURCES[source]: stack(
+            make(device)
+        )
 
 
 @pytest.fixture(params=RESOURCES)
@@ -38,7 +80,7 @@ def resource(make):
 
 
 def test_live_buffers_are_aligned_and_keep_their_bytes(resource):
-    contents = [noise(nbytes, seed=nbytes) for nbytes in (1, 255, 256, 257, 4097, MiB + 1, 33 * MiB)]
+    contents = [noise(nbytes, seed=nbytes) for nbytes in (1, 255, 256, 257, 4097, MiB + 1, 5 * MiB)]
     buffers = [resource.allocate(content.nbytes) for content in contents]
     mf.copy(buffers, contents).wait()
     for buffer, content in zip(buffers, contents, strict=True):

@@ -41,7 +41,7 @@ def test_version_one_groups(machine):
 @pytest.mark.parametrize(
     ("quota", "allowed", "ranks", "share", "lanes"),
     [
-        ("max", 64, 1, 64, 8),
+        ("max", 64, 1, 64, 12),
         ("max", 64, 8, 8, 6),
         ("max", 8, 8, 8, 6),
         ("800000", 64, 2, 4, 2),

@@ -29,7 +29,8 @@ def test_exit_with_work_in_flight(device):
     code = """
         import numpy as np, memferry as mf
         source = np.ones(100 << 20, np.uint8)
-        transfers = [mf.to_host(mf.to_device(source, wait=False).wait(mf.device().stream()), wait=False) for _ in range(3)]
+        for _ in range(3):
+            mf.to_host(mf.to_device(source, wait=False).wait(mf.device().stream()), wait=False)
         print("leaving")
     """
     assert run_python(code, MEMFERRY_DEFAULT_DEVICE=device.name) == "leaving"

@@ -86,7 +86,7 @@ class Array:
 
     def record_stream(self, stream: Any) -> None:
         """Say that `stream` uses the memory too, so that it is reused only after that stream has passed."""
-        self.view.buffer.used_on(self.view.device.as_stream(stream))
+        self.view.buffer.used_on(self.view.buffer.resource.device.as_stream(stream))
 
     def __len__(self) -> int:
         if not self.view.shape:
@@ -131,7 +131,7 @@ class Array:
             self.view.buffer.block.untracked = True
         else:
             known = {current.handle: current for current in self._current_streams()}
-            self._lend_to(known.get(stream) or self.view.device.borrow(stream or 0, None, False))
+            self._lend_to(known.get(stream or 0) or self.device.borrow(stream or 0, None, False))
         return capsule
 
     @property

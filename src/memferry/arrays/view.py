@@ -11,7 +11,7 @@ from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.memferry.arrays.view import HAS_OBJECT, WRITEABLE, new_array
 
 from memferry.arrays import dtypes
-from memferry.backends.device import Device, Stream
+from memferry.backends.device import Device
 from memferry.memory.resource import Buffer
 
 cnp.import_array()
@@ -35,11 +35,11 @@ class View:
     owner: Any  # the array that the user sees
     framework: Any
     device: Device | None  # None for host memory
-    stream: Stream  # on which device memory is ready
+    stream: Any  # the Stream on which device memory is ready
     readonly: bool
     raw: bool  # plain bytes, which take on the other end's shape and dtype
     fresh: bool  # just allocated, so no transfer writes it
-    slack_bytes: int  # a gap shorter than this, after the last element, is padding that may be overwritten
+    slack_bytes: int  # padding after the last element, which may be overwritten
     swap_unit: int
     buffer: Buffer
     keeper: object

@@ -10,6 +10,8 @@ cdef enum:
     FORKED = -3
     EXITING = -4
     NO_THREAD = -5
+    UNSUPPORTED = -6
+    RAISED = -7      # a user's function raised; see memory/hooks.py
 
 # The most that `put` takes. CUDA sends up to 64 KiB inside the command itself and waits for nothing,
 # but beyond this staging is quicker.
@@ -47,6 +49,9 @@ cdef class Backend:
 
     cdef int allocate(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef int free(self, uintptr_t address, size_t nbytes) noexcept nogil
+    cdef int allocate_managed(self, size_t nbytes, uintptr_t* address) noexcept nogil
+    cdef int prefetch(self, uintptr_t address, size_t nbytes, bint to_host, uintptr_t stream) noexcept nogil
+    cdef int measure_free(self, size_t* nbytes) noexcept nogil
     cdef int allocate_async(self, uintptr_t pool, size_t nbytes, uintptr_t stream, uintptr_t* address) noexcept nogil
     cdef int free_async(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int pin(self, uintptr_t address, size_t nbytes) noexcept nogil

@@ -11,10 +11,12 @@ from cython.cimports.memferry.backends.base import (
     CAPTURING,
     EXITING,
     FORKED,
+    HOST,
     NO_MEMORY,
     NO_THREAD,
     NOT_READY,
     OK,
+    UNSUPPORTED,
     Region,
     StreamRef,
 )
@@ -25,6 +27,7 @@ _REASONS = {
     CAPTURING: "the stream is capturing a CUDA graph; do this before or after the capture",
     FORKED: "this process was forked after the device had started; use the 'spawn' start method",
     EXITING: "the interpreter is shutting down",
+    UNSUPPORTED: "the back end cannot do that",
     NO_THREAD: "no thread could be started",
 }
 
@@ -40,39 +43,63 @@ class Backend:
 
     def allocate(self, nbytes: int, address: cython.pointer) -> int:
         """Device memory, usable on any stream."""
+        return UNSUPPORTED
 
     def free(self, address: int, nbytes: int) -> int:
         """Return what `allocate` gave. This is no fence: the caller has seen the memory's users finish."""
+        return UNSUPPORTED
+
+    def allocate_managed(self, nbytes: int, address: cython.pointer) -> int:
+        """Memory that migrates between the host and the device. It is returned with `free`."""
+        return UNSUPPORTED
+
+    def prefetch(self, address: int, nbytes: int, to_host: bool, stream: int) -> int:
+        """Queue the migration of managed memory."""
+        return UNSUPPORTED
+
+    def measure_free(self, nbytes: cython.pointer) -> int:
+        """The device memory that nobody holds."""
+        return UNSUPPORTED
 
     def allocate_async(self, pool: int, nbytes: int, stream: int, address: cython.pointer) -> int:
         """Device memory from one of the driver's pools, usable by later work on `stream`."""
+        return UNSUPPORTED
 
     def free_async(self, address: int, nbytes: int, stream: int) -> int:
         """Return what `allocate_async` gave, once `stream` gets here."""
+        return UNSUPPORTED
 
     def pin(self, address: int, nbytes: int) -> int:
         """Make touched host pages reachable by the copy engines of every device of this kind."""
+        return UNSUPPORTED
 
     def unpin(self, address: int) -> int:
         """Undo `pin`."""
+        return UNSUPPORTED
 
     def locate(self, address: int) -> Region:
         """What kind of memory holds `address`. Memory that the back end does not know is HOST."""
+        return Region(HOST, address, 0, -1)
 
     def create_stream(self, stream: cython.pointer) -> int:
         """A stream that does not synchronise with the default one."""
+        return UNSUPPORTED
 
     def destroy_stream(self, stream: int) -> int:
         """Work that the stream holds still runs."""
+        return UNSUPPORTED
 
     def identify_stream(self, stream: int, id: cython.pointer) -> int:
         """A number that no other stream of the process has had."""
+        return UNSUPPORTED
 
     def query_stream(self, stream: int) -> int:
         """OK if the stream is idle, else NOT_READY."""
+        return UNSUPPORTED
 
     def synchronize(self, stream: int) -> int:
         """Block until the stream is idle."""
+        return UNSUPPORTED
 
     def is_capturing(self, stream: int) -> bool:
         """Whether touching the stream would add to, or break, a graph capture."""
@@ -80,6 +107,7 @@ class Backend:
 
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> int:
         """Queue a copy. Each end lies within one pinned or device region."""
+        return UNSUPPORTED
 
     def copy_many(
         self, dsts: cython.pointer, srcs: cython.pointer, sizes: cython.pointer, count: int, stream: int
@@ -97,33 +125,43 @@ class Backend:
 
     def put(self, dst: int, src: int, nbytes: int, stream: int) -> int:
         """Queue an upload of up to PUT_BYTES of pageable memory, which is read before this returns."""
+        return UNSUPPORTED
 
     def zero(self, address: int, nbytes: int, stream: int) -> int:
         """Queue the clearing of device memory."""
+        return UNSUPPORTED
 
     def create_event(self, event: cython.pointer) -> int:
         """An event of this device. Until it is recorded, it counts as complete."""
+        return UNSUPPORTED
 
     def destroy_event(self, event: int) -> int:
         """Waits that are already queued for the event stay in force."""
+        return UNSUPPORTED
 
     def record(self, event: int, stream: int) -> int:
         """Make `event` stand for what `stream` holds now."""
+        return UNSUPPORTED
 
     def query_event(self, event: int) -> int:
         """OK if the event is complete, else NOT_READY."""
+        return UNSUPPORTED
 
     def wait_event(self, stream: int, event: int) -> int:
         """Hold later work on `stream` until an event of any device of this kind is complete."""
+        return UNSUPPORTED
 
     def wait_device(self, stream: int, device: "Backend") -> int:
         """Hold later work on `stream` behind everything queued on `device`. This breaks graph captures."""
+        return UNSUPPORTED
 
     def write_flag(self, stream: int, flag: cython.pointer, value: int) -> int:
         """Queue a store to pinned memory. A thread that sees it also sees the copies before it."""
+        return UNSUPPORTED
 
     def wait_flag(self, stream: int, flag: cython.pointer, value: int) -> int:
         """Hold later work on `stream` until a flag in pinned memory is at least `value`."""
+        return UNSUPPORTED
 
     def open_pool(self, private: bool, release_threshold: int | None) -> int:
         """The device's default driver pool, or a new one."""
@@ -134,10 +172,6 @@ class Backend:
 
     def close_pool(self, pool: int) -> None:
         """Destroy a private driver pool."""
-
-    def free_bytes(self) -> int:
-        """The device memory that nobody holds."""
-        raise NotImplementedError
 
     def explain(self, status: int) -> str:
         """The meaning of one of the back end's own error codes."""

@@ -26,6 +26,9 @@ cdef class CpuBackend(Backend):
     cdef Queue* _queue(self, uintptr_t stream) noexcept nogil
     cdef int allocate(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef int free(self, uintptr_t address, size_t nbytes) noexcept nogil
+    cdef int allocate_managed(self, size_t nbytes, uintptr_t* address) noexcept nogil
+    cdef int prefetch(self, uintptr_t address, size_t nbytes, bint to_host, uintptr_t stream) noexcept nogil
+    cdef int measure_free(self, size_t* nbytes) noexcept nogil
     cdef int allocate_async(self, uintptr_t pool, size_t nbytes, uintptr_t stream, uintptr_t* address) noexcept nogil
     cdef int free_async(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int pin(self, uintptr_t address, size_t nbytes) noexcept nogil

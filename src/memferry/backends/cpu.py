@@ -83,8 +83,9 @@ class CpuBackend(Backend):
     def set_capacity(self, nbytes: int) -> None:
         self.total_bytes = nbytes
 
-    def free_bytes(self) -> int:
-        return self.total_bytes - min(self._held_bytes, self.total_bytes)
+    def measure_free(self, nbytes: cython.pointer) -> int:
+        nbytes[0] = self.total_bytes - min(self._held_bytes, self.total_bytes)
+        return OK
 
     def explain(self, status: int) -> str:
         if status == BAD_STREAM:
@@ -106,6 +107,12 @@ class CpuBackend(Backend):
 
     def free(self, address: int, nbytes: int) -> int:
         return self.free_async(address, nbytes, self.quiet.handle)
+
+    def allocate_managed(self, nbytes: int, address: cython.pointer) -> int:
+        return self.allocate(nbytes, address)
+
+    def prefetch(self, address: int, nbytes: int, to_host: bool, stream: int) -> int:
+        return OK if _is_reachable(address, nbytes) else BAD_ADDRESS
 
     def allocate_async(self, pool: int, nbytes: int, stream: int, address: cython.pointer) -> int:
         return self.allocate(nbytes, address)

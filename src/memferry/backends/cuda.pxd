@@ -20,6 +20,8 @@ cdef struct Driver:
     int (*cuThreadExchangeStreamCaptureMode)(int*) noexcept nogil
     int (*cuMemGetInfo)(size_t*, size_t*) noexcept nogil
     int (*cuMemAlloc)(Word*, size_t) noexcept nogil
+    int (*cuMemAllocManaged)(Word*, size_t, unsigned) noexcept nogil
+    int (*cuMemPrefetchAsync)(Word, size_t, int, Word) noexcept nogil
     int (*cuMemFree)(Word) noexcept nogil
     int (*cuMemAllocFromPoolAsync)(Word*, size_t, Word, Word) noexcept nogil
     int (*cuMemFreeAsync)(Word, Word) noexcept nogil
@@ -67,6 +69,9 @@ cdef class CudaBackend(Backend):
     cdef Visit _enter(self) noexcept nogil
     cdef int allocate(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef int free(self, uintptr_t address, size_t nbytes) noexcept nogil
+    cdef int allocate_managed(self, size_t nbytes, uintptr_t* address) noexcept nogil
+    cdef int prefetch(self, uintptr_t address, size_t nbytes, bint to_host, uintptr_t stream) noexcept nogil
+    cdef int measure_free(self, size_t* nbytes) noexcept nogil
     cdef int allocate_async(self, uintptr_t pool, size_t nbytes, uintptr_t stream, uintptr_t* address) noexcept nogil
     cdef int free_async(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int pin(self, uintptr_t address, size_t nbytes) noexcept nogil

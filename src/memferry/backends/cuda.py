@@ -16,6 +16,8 @@ from memferry.backends.base import Backend
 STREAM_NON_BLOCKING = cython.declare(cython.int, 1)
 EVENT_DISABLE_TIMING = cython.declare(cython.int, 2)
 REGISTER_PORTABLE_AND_MAPPED = cython.declare(cython.int, 3)
+ATTACH_GLOBAL = cython.declare(cython.int, 1)
+DEVICE_CPU = cython.declare(cython.int, -1)
 CAPTURE_MODE_RELAXED = cython.declare(cython.int, 2)
 SOURCE_ORDER_STREAM = cython.declare(cython.int, 1)
 MEMORY_TYPE_HOST = cython.declare(cython.uint, 1)
@@ -45,6 +47,8 @@ def bind_driver() -> None:
     _bind(cython.address(driver.cuThreadExchangeStreamCaptureMode), find("cuThreadExchangeStreamCaptureMode"))
     _bind(cython.address(driver.cuMemGetInfo), find("cuMemGetInfo"))
     _bind(cython.address(driver.cuMemAlloc), find("cuMemAlloc"))
+    _bind(cython.address(driver.cuMemAllocManaged), find("cuMemAllocManaged"))
+    _bind(cython.address(driver.cuMemPrefetchAsync), find("cuMemPrefetchAsync"))
     _bind(cython.address(driver.cuMemFree), find("cuMemFree"))
     _bind(cython.address(driver.cuMemAllocFromPoolAsync), find("cuMemAllocFromPoolAsync"))
     _bind(cython.address(driver.cuMemFreeAsync), find("cuMemFreeAsync"))
@@ -154,13 +158,10 @@ class CudaBackend(Backend):
         if not forked:
             cuda_setup.close_pool(pool)
 
-    def free_bytes(self) -> int:
-        free = cython.declare(cython.size_t, 0)
+    def measure_free(self, nbytes: cython.pointer) -> int:
         total = cython.declare(cython.size_t, 0)
         visit = self._enter()
-        status = visit.status or driver.cuMemGetInfo(cython.address(free), cython.address(total))
-        self.check(_leave(visit, status), "measure free memory")
-        return free
+        return _leave(visit, visit.status or driver.cuMemGetInfo(nbytes, cython.address(total)))
 
     def explain(self, status: int) -> str:
         return cuda_setup.explain(status)
@@ -172,6 +173,15 @@ class CudaBackend(Backend):
     def free(self, address: int, nbytes: int) -> int:
         visit = self._enter()
         return _leave(visit, visit.status or driver.cuMemFree(address))
+
+    def allocate_managed(self, nbytes: int, address: cython.pointer) -> int:
+        visit = self._enter()
+        return _leave(visit, visit.status or driver.cuMemAllocManaged(address, nbytes, ATTACH_GLOBAL))
+
+    def prefetch(self, address: int, nbytes: int, to_host: bool, stream: int) -> int:
+        target = DEVICE_CPU if to_host else self.ordinal
+        visit = self._enter()
+        return _leave(visit, visit.status or driver.cuMemPrefetchAsync(address, nbytes, target, stream))
 
     def allocate_async(self, pool: int, nbytes: int, stream: int, address: cython.pointer) -> int:
         visit = self._enter()

@@ -20,6 +20,7 @@ cdef class Device:
     cdef Backend started(self)
     cdef Stream default(self)
     cpdef Stream borrow(self, uintptr_t handle, object keeper, bint durable)
+    cdef Stream stream_of(self, StreamRef* ref)
     cpdef Stream companion(self, object purpose)
     cdef Stream as_stream(self, object stream)
 

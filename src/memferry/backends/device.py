@@ -61,7 +61,10 @@ class Device:
     @property
     def free_bytes(self) -> int:
         """The device memory that no library or process holds."""
-        return self.started().free_bytes()
+        backend = self.started()
+        nbytes = cython.declare(cython.size_t, 0)
+        backend.check(backend.measure_free(cython.address(nbytes)), "measure free memory")
+        return nbytes
 
     @property
     def default_stream(self) -> Stream:
@@ -110,6 +113,10 @@ class Device:
         stream._attach(self, handle, keeper, durable and handle != PER_THREAD_HANDLE)
         return stream
 
+    def stream_of(self, ref: cython.pointer) -> Stream:
+        """The object for a stream that compiled code passed on."""
+        return cython.cast(Stream, ref.owner) if ref.owner else self.borrow(ref.handle, None, ref.durable)
+
     def companion(self, purpose: object) -> Stream:
         """A side stream that is the same from call to call, while `purpose` stays in use."""
         stream = self._companions.pop(purpose, None)
@@ -134,7 +141,7 @@ class Device:
             handle = stream.cuda_stream
         else:
             raise TypeError(
-                f"a stream is a memferry, PyTorch, CuPy or __cuda_stream__ stream, not {type(stream).__name__}"
+                f"a stream is memferry's, PyTorch's, CuPy's or has __cuda_stream__, not {stream!r}"
             )
         return self.borrow(handle, stream, _outlives_calls(stream, handle))
 

@@ -51,6 +51,8 @@ def _describe_device(device: mf.Device) -> dict[str, Any]:
 
 def _describe_stack(resource: mf.Resource) -> str:
     parts = [] if resource.upstream is None else [_describe_stack(resource.upstream)]
+    if isinstance(rounding := getattr(resource, "rounding", None), str):
+        parts.append(f"rounding={rounding}")
     for limit in ("max_bytes", "max_idle_bytes"):
         if (nbytes := getattr(resource, limit, None)) is not None:
             parts.append(f"{limit}={format_size(nbytes)}")

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uintptr_t
 
 from memferry.backends.base cimport Backend, StreamRef
-from memferry.memory.ranges cimport FreeList, Range
+from memferry.memory.ranges cimport FreeList, Range, Search
 
 # Small and large requests get slabs of their own, so that a small block cannot hold on to a large slab.
 cdef enum:
@@ -27,7 +27,7 @@ cdef class Arenas:
 
     cdef Arena* _add(self, StreamRef stream) noexcept nogil
     cdef Arena* of(self, StreamRef* stream) noexcept nogil
-    cdef Range* find(self, Arena* arena, size_t nbytes, int size_class, bint thorough) noexcept nogil
+    cdef Range* find(self, Arena* arena, size_t nbytes, int size_class, Search search) noexcept nogil
     cdef size_t free_bytes(self) noexcept nogil
     cdef size_t largest_gap(self) noexcept nogil
     cdef int _mark(self, Arena* arena) noexcept nogil

@@ -88,14 +88,16 @@ class Arenas:
         self._latest = arena
         return arena
 
-    def find(self, arena: cython.pointer, nbytes: int, size_class: int, thorough: bool) -> cython.pointer:
+    def find(
+        self, arena: cython.pointer, nbytes: int, size_class: int, search: ranges.Search
+    ) -> cython.pointer:
         """A range that the stream of `arena` may use now, or NULL."""
         item = cython.declare(cython.pointer[ranges.Range], cython.NULL)
         if arena != self.parked and arena != self.clean:
-            item = ranges.find(cython.address(arena.recent[size_class]), nbytes, thorough)
+            item = ranges.find(cython.address(arena.recent[size_class]), nbytes, search)
             if not item:
-                item = ranges.find(cython.address(arena.marked[size_class]), nbytes, thorough)
-        return item if item else ranges.find(cython.address(self.clean.recent[size_class]), nbytes, thorough)
+                item = ranges.find(cython.address(arena.marked[size_class]), nbytes, search)
+        return item if item else ranges.find(cython.address(self.clean.recent[size_class]), nbytes, search)
 
     def free_bytes(self) -> int:
         nbytes = cython.declare(cython.size_t, 0)

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from memferry.backends.base cimport StreamRef
 from memferry.memory.arenas cimport Arena, Arenas
-from memferry.memory.ranges cimport Range
+from memferry.memory.ranges cimport Range, Search
 from memferry.memory.resource cimport Block, Resource
 
 cdef struct Slab:
@@ -18,6 +18,7 @@ cdef struct SlabList:
     Slab* newest
     size_t nbytes
 
+cdef int size_class_of(size_t nbytes) noexcept nogil
 cdef void _append(SlabList* slabs, Slab* slab) noexcept nogil
 cdef void _unlink(SlabList* slabs, Slab* slab) noexcept nogil
 
@@ -37,9 +38,13 @@ cdef class Pool(Resource):
 
     cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef Block slab_of(self, Block* block) noexcept nogil
+    cdef int size_for(self, size_t* nbytes) noexcept nogil
+    cdef size_t slab_size_for(self, size_t nbytes, size_t held_bytes) noexcept nogil
+    cdef bint should_shed_for(self, size_t slab_bytes) noexcept nogil
     cdef void _step_out(self) noexcept nogil
     cdef void _step_in(self) noexcept nogil
-    cdef Range* _find(self, Arena* arena, size_t nbytes, bint thorough) noexcept nogil
+    cdef Range* _find(self, Arena* arena, size_t nbytes, Search search) noexcept nogil
     cdef Range* _find_anywhere(self, Arena* arena, size_t nbytes) noexcept nogil
     cdef int _search(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil
     cdef int _grow(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil

@@ -7,7 +7,7 @@ from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK
 from cython.cimports.memferry.memory import ranges
 from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena, bytes_in
 from cython.cimports.memferry.memory.pool import Slab
-from cython.cimports.memferry.memory.ranges import Range, require
+from cython.cimports.memferry.memory.ranges import QUICK, THOROUGH, Range, Search, require
 from cython.cimports.memferry.memory.resource import ALIGNMENT, Block
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import back_off, now_ns, release_gil, restore_gil
@@ -23,6 +23,10 @@ SHARED_SLAB_BYTES = cython.declare(cython.size_t, 64 << 20)  # the most for a sl
 FENCE_NS = cython.declare(int64_t, 50_000)  # ample for an idle device to pass a fence
 TRIM_PATIENCE_NS = cython.declare(int64_t, 100_000_000)
 FOREVER_NS = cython.declare(int64_t, 1 << 62)
+
+
+def size_class_of(nbytes: int) -> int:
+    return LARGE if nbytes > LARGE_BYTES else SMALL
 
 
 def _append(slabs: cython.pointer, slab: cython.pointer) -> None:
@@ -57,7 +61,7 @@ class Pool(Resource):
     memory, slabs with no live buffer go back upstream; by default they stay until `trim`.
     """
 
-    slab_bytes: int  # if set, every slab has this size
+    slab_bytes: int  # if set, slabs have this size wherever the upstream grants it
     _busy: cython.struct
     _idle: cython.struct
     _carved_bytes: int
@@ -73,19 +77,19 @@ class Pool(Resource):
         initial_bytes: Size = 0,
         max_idle_bytes: Size | None = None,
     ) -> None:
-        if not isinstance(upstream, Resource):
-            raise TypeError(f"upstream must be a memferry resource, not {type(upstream).__name__}")
-        self.upstream = upstream
-        self._arenas = Arenas(self.upstream.backend)
-        self.place(self.upstream.device, self.upstream.memory_kind)
+        self.wrap(upstream)
+        self.pads, self.reclaims = True, False
+        self._arenas = Arenas(self.backend)
         self._max_bytes = LARGEST if max_bytes is None else self.size_of(max_bytes)
         self._max_idle_bytes = LARGEST if max_idle_bytes is None else self.size_of(max_idle_bytes)
         initial = self.size_of(initial_bytes)
         if initial > self._max_bytes:
             raise ValueError(f"initial_bytes ({initial:,}) is more than max_bytes ({self._max_bytes:,})")
         if initial:
-            self.slab_bytes = native.round_up(initial, ALIGNMENT)
-            self.allocate(1).close()
+            self.slab_bytes = min(
+                native.round_up(initial, ALIGNMENT), self._max_bytes // ALIGNMENT * ALIGNMENT
+            )
+            self.allocate(self.slab_bytes).close()
             self.slab_bytes = 0
             self.tally.peak_bytes = self.tally.total_buffers = 0
 
@@ -107,12 +111,30 @@ class Pool(Resource):
         """The idle memory beyond which slabs go back upstream."""
         return None if self._max_idle_bytes == LARGEST else self._max_idle_bytes
 
-    def _cap_bytes(self) -> int:
-        return min(self._max_bytes, self.upstream._cap_bytes())
+    def slab_of(self, block: cython.pointer) -> Block:
+        return cython.cast(cython.pointer[Slab], cython.cast(cython.pointer[Range], block.token).slab).block
+
+    def size_for(self, nbytes: cython.pointer) -> int:
+        """Change a request's size to that of the range that serves it."""
+        nbytes[0] = native.round_up(nbytes[0], ALIGNMENT)
+        return OK
+
+    def slab_size_for(self, nbytes: int, held_bytes: int) -> int:
+        if self.slab_bytes:
+            return max(nbytes, self.slab_bytes)
+        if nbytes <= LARGE_BYTES:
+            nbytes = max(nbytes, min(held_bytes // 8, SHARED_SLAB_BYTES, self._max_idle_bytes // 4))
+        return native.round_up(nbytes, SLAB_STEP_BYTES)
+
+    def should_shed_for(self, slab_bytes: int) -> bool:
+        """Whether to release the idle slabs before fetching one. The mutex may be dropped meanwhile."""
+        return False
 
     def take(self, block: cython.pointer, stream: cython.pointer) -> int:
-        nbytes = native.round_up(block.nbytes, ALIGNMENT)
-        status = cython.declare(cython.int, OK)
+        nbytes = cython.declare(cython.size_t, block.nbytes)
+        status = self.size_for(cython.address(nbytes))
+        if status:
+            return status
         if self._arenas.count > self._arena_limit and stream and stream.owner:
             with cython.gil:
                 self._forget_streams()
@@ -121,7 +143,7 @@ class Pool(Resource):
             self._await_parked(FENCE_NS)
             self._shed(False)
         arena = self._arenas.of(stream)
-        item = self._find(arena, nbytes, False)
+        item = self._find(arena, nbytes, QUICK)
         if not item:
             status = self._search(arena, nbytes, stream, cython.address(item))
         if status == OK:
@@ -166,24 +188,24 @@ class Pool(Resource):
         native.lock(cython.address(self.mutex))
         self._unlocked_callers -= 1
 
-    def _find(self, arena: cython.pointer, nbytes: int, thorough: bool) -> cython.pointer:
-        item = self._arenas.find(arena, nbytes, LARGE, thorough) if nbytes > LARGE_BYTES else cython.NULL
-        return item if item else self._arenas.find(arena, nbytes, SMALL, thorough)
+    def _find(self, arena: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
+        item = self._arenas.find(arena, nbytes, LARGE, search) if nbytes > LARGE_BYTES else cython.NULL
+        return item if item else self._arenas.find(arena, nbytes, SMALL, search)
 
     def _find_anywhere(self, arena: cython.pointer, nbytes: int) -> cython.pointer:
-        item = ranges.find(cython.address(arena.recent[SMALL]), nbytes, True)
-        return item if item else ranges.find(cython.address(arena.recent[LARGE]), nbytes, True)
+        item = ranges.find(cython.address(arena.recent[SMALL]), nbytes, THOROUGH)
+        return item if item else ranges.find(cython.address(arena.recent[LARGE]), nbytes, THOROUGH)
 
     def _search(
         self, arena: cython.pointer, nbytes: int, stream: cython.pointer, found: cython.pointer
     ) -> int:
         """The slow path, from the cheapest remedy to the dearest."""
         self._arenas.settle(arena)
-        found[0] = self._find(arena, nbytes, nbytes > LARGE_BYTES)
+        found[0] = self._find(arena, nbytes, THOROUGH if nbytes > LARGE_BYTES else QUICK)
         if not found[0] and bytes_in(self._arenas.parked) >= nbytes:
             # A busy device gets a fraction of the time that growing would take.
             self._await_parked(min(FENCE_NS + nbytes // 256, 5_000_000))
-            found[0] = self._find(arena, nbytes, True)
+            found[0] = self._find(arena, nbytes, THOROUGH)
         if found[0]:
             return OK
         status = self._grow(arena, nbytes, stream, found)
@@ -196,26 +218,23 @@ class Pool(Resource):
             found[0] = self._find_anywhere(arena, nbytes)
         if found[0]:
             return OK
-        if self.slab_bytes or nbytes > self._max_bytes:
+        if nbytes > self._max_bytes:
             return status
         self._await_parked(FOREVER_NS)
         self._shed(True)
         return self._grow(arena, nbytes, stream, found)
 
     def _grow(self, arena: cython.pointer, nbytes: int, stream: cython.pointer, found: cython.pointer) -> int:
+        wanted = self.slab_size_for(nbytes, self.tally.reserved_bytes)
+        if self._idle.nbytes and self.should_shed_for(wanted):
+            self._shed(True)
         held_bytes = self.tally.reserved_bytes + self._promised_bytes
         room = (self._max_bytes - min(held_bytes, self._max_bytes)) // ALIGNMENT * ALIGNMENT
         if room < nbytes:
             return AT_CAP
-        size_class = cython.declare(
-            cython.int, LARGE if nbytes > LARGE_BYTES and not self.slab_bytes else SMALL
-        )
-        wanted = cython.declare(cython.size_t, nbytes)
-        if size_class == SMALL:
-            wanted = max(nbytes, min(held_bytes // 8, SHARED_SLAB_BYTES, self._max_idle_bytes // 4))
-        wanted = max(nbytes, self.slab_bytes) if self.slab_bytes else native.round_up(wanted, SLAB_STEP_BYTES)
+        size_class = size_class_of(0 if self.slab_bytes else nbytes)
         status = self._add_slab(arena, min(wanted, room), size_class, stream, found)
-        if status in (NO_MEMORY, AT_CAP) and wanted > nbytes and not self.slab_bytes:
+        if status in (NO_MEMORY, AT_CAP) and wanted > nbytes:
             return self._add_slab(arena, nbytes, size_class, stream, found)
         return status
 

@@ -5,6 +5,11 @@ cdef enum:
     STEP_BITS = 5
     STEPS = 32
 
+cdef enum Search:
+    QUICK       # constant time; may miss a range that is under 3% larger
+    THOROUGH
+    EXACT
+
 cdef struct FreeList
 
 cdef struct Range:
@@ -28,7 +33,7 @@ cdef int _bin_of(size_t nbytes) noexcept nogil
 cdef Range* _first_from(FreeList* free, int bin) noexcept nogil
 cdef void insert(FreeList* free, Range* item) noexcept nogil
 cdef void remove(Range* item) noexcept nogil
-cdef Range* find(FreeList* free, size_t nbytes, bint thorough) noexcept nogil
+cdef Range* find(FreeList* free, size_t nbytes, Search search) noexcept nogil
 cdef Range* create(uintptr_t start, size_t nbytes, void* slab) noexcept nogil
 cdef void carve(Range* item, size_t nbytes) noexcept nogil
 cdef void _absorb_next(Range* item) noexcept nogil

@@ -8,7 +8,7 @@ import cython
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free as free_node
 from cython.cimports.libc.stdlib import malloc
-from cython.cimports.memferry.memory.ranges import LEVELS, STEP_BITS, STEPS, Range
+from cython.cimports.memferry.memory.ranges import EXACT, LEVELS, QUICK, STEP_BITS, STEPS, Range, Search
 from cython.cimports.memferry.system.native import leading_zeros, trailing_zeros
 
 
@@ -61,15 +61,15 @@ def remove(item: cython.pointer) -> None:
             free.levels_used &= ~(cython.cast(uint64_t, 1) << (bin // STEPS))
 
 
-def find(free: cython.pointer, nbytes: int, thorough: bool) -> cython.pointer:
-    """A range of at least `nbytes`, or NULL. Only a `thorough` search walks the bin of that very size."""
+def find(free: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
+    """A range of at least `nbytes` or, for an EXACT search, of just that size. NULL if there is none."""
     if free.nbytes < nbytes:
         return cython.NULL
     bin = _bin_of(nbytes)
     item = free.bins[bin]
-    while thorough and item and item.nbytes < nbytes:
+    while search != QUICK and item and (item.nbytes != nbytes if search == EXACT else item.nbytes < nbytes):
         item = item.next_free
-    return item if item and item.nbytes >= nbytes else _first_from(free, bin + 1)
+    return item if search == EXACT or (item and item.nbytes >= nbytes) else _first_from(free, bin + 1)
 
 
 def create(start: int, nbytes: int, slab: cython.p_void) -> cython.pointer:

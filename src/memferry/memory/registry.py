@@ -7,19 +7,14 @@ from typing import Any, TypeVar
 
 import cython
 from cython.cimports.cpython.contextvars import get_value
-from cython.cimports.memferry.backends.base import DEVICE, HOST, MemoryKind
+from cython.cimports.memferry.backends.base import MemoryKind
 
 from memferry.backends import discovery
 from memferry.backends.device import Device
-from memferry.memory.pool import Pool
-from memferry.memory.resource import KIND_NAMES, Resource
-from memferry.memory.sources import DriverPool, HostMemory, PinnedMemory
-from memferry.sizes import MiB
-from memferry.system.limits import local_ranks, memory_bytes
+from memferry.memory.recipes import recipe_in_force
+from memferry.memory.resource import KIND_NAMES, Resource, kind_named
 
 AnyResource = TypeVar("AnyResource", bound=Resource)
-
-_KINDS = {name: kind for kind, name in KIND_NAMES.items()}
 
 # One mapping from device to resource for each kind. Host memory has no device.
 _in_force = cython.declare(list, [{}, {}, {}])
@@ -35,21 +30,26 @@ def current(device: Device | None, kind: MemoryKind) -> Resource:
     return resources.setdefault(device, _default(device, kind)) if resource is None else resource
 
 
-def _default(device: Device | None, kind: MemoryKind) -> Resource:
-    if kind == DEVICE:
-        return Pool(DriverPool(device), max_idle_bytes=256 * MiB)
-    share_bytes = memory_bytes() // local_ranks()
-    if kind == HOST:
-        return Pool(HostMemory(), max_idle_bytes=share_bytes // 8)
-    return Pool(PinnedMemory(device), max_bytes=share_bytes // 4, max_idle_bytes=share_bytes // 8)
+def _default(device: Device | None, kind: int) -> Resource:
+    return recipe_in_force(KIND_NAMES[kind], device).build(device)
+
+
+def renew(kinds: list[str], only: Device | None) -> None:
+    """Replace the resources in force by what the settings now ask for. An error replaces none."""
+    replacements = []
+    for name in kinds:
+        kind = kind_named(name)
+        recipe_in_force(name, only)  # a bad setting is an error now, even if no device has started
+        places = [device for device in list(_in_force[kind]) if only in (None, device)]
+        replacements += [(kind, device, _default(device, kind)) for device in places]
+    for kind, device, resource in replacements:
+        _in_force[kind][device] = resource
 
 
 def get_resource(device: Any = None, kind: str = "device") -> Resource:
     """The resource in force for a device and a kind of memory: "device", "pinned" or "host"."""
-    if kind not in _KINDS:
-        raise ValueError(f"kind must be 'device', 'pinned' or 'host', not {kind!r}")
     chosen = None if kind == "host" and device is None else discovery.device(device)
-    return current(None if kind == "host" else chosen, _KINDS[kind])
+    return current(None if kind == "host" else chosen, kind_named(kind))
 
 
 def set_resource(resource: Resource) -> Resource:
@@ -76,4 +76,4 @@ def using(resource: AnyResource) -> Iterator[AnyResource]:
 def _place_of(resource: Resource) -> tuple[Device | None, int]:
     if not isinstance(resource, Resource):
         raise TypeError(f"expected a memferry resource, not {type(resource).__name__}")
-    return resource.device, _KINDS[resource.kind]
+    return resource.device, kind_named(resource.kind)

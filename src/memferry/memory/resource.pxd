@@ -33,18 +33,28 @@ cdef class Resource:
     cdef readonly Resource upstream
     cdef MemoryKind memory_kind
     cdef Backend backend
+    cdef bint pads
+    cdef bint reclaims
     cdef Tally tally
     cdef pthread_mutex_t mutex
     cdef object __weakref__
 
     cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef Block slab_of(self, Block* block) noexcept nogil
+    cdef size_t reserved_now(self) noexcept nogil
+    cdef int _take_in_python(self, Block* block, StreamRef* stream) noexcept
+    cdef void _give_in_python(self, Block* block, StreamRef* stream) noexcept
+    cdef void await_users(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef int wrap(self, object upstream) except -1
     cdef int place(self, Device device, MemoryKind kind) except -1
     cdef void count_taken(self, size_t nbytes) noexcept nogil
     cdef void count_given(self, size_t nbytes) noexcept nogil
     cdef void count_reserved(self, size_t nbytes) noexcept nogil
-    cdef size_t size_of(self, object size) except? 0
+    cdef void count_direct(self, size_t nbytes, bint taken) noexcept nogil
+    cpdef size_t size_of(self, object size) except? 0
     cdef Buffer new_buffer(self, size_t nbytes, Stream stream)
+    cdef int reclaim(self, int status) except -1
     cdef int _retry(self, Block* block, StreamRef* stream, int status) except -1
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +17,19 @@ from cython.cimports.memferry.backends.base import (
     NO_MEMORY,
     OK,
     PINNED,
+    RAISED,
     MemoryKind,
     StreamRef,
 )
 from cython.cimports.memferry.memory.resource import Block, BufferRequest, Tally
 from cython.cimports.memferry.system import native
+from cython.cimports.memferry.system.threads import release_gil, restore_gil
 
+from memferry.backends import discovery
 from memferry.backends.base import Backend
 from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory
+from memferry.memory import hooks
 from memferry.memory.stats import Stats
 from memferry.sizes import LARGEST, Size, format_size, parse_size
 from memferry.system.limits import memory_bytes
@@ -43,36 +48,157 @@ _postponed = cython.declare(list, [])
 
 def trim() -> int:
     """Make every resource give its idle memory back. Returns the bytes that were released."""
+    _drop_finished()
+    return sum(resource.trim() for resource in list(trimmable))
+
+
+def _drop_finished() -> None:
     for step in before_trim:
         step()
     _release_postponed()
-    return sum(resource.trim() for resource in list(trimmable))
+
+
+def kind_named(name: str) -> int:
+    for kind, known in KIND_NAMES.items():
+        if known == name:
+            return kind
+    raise ValueError(f"kind must be 'device', 'pinned' or 'host', not {name!r}")
 
 
 @cython.no_gc
 @cython.cclass
 class Resource:
-    """A source of device, pinned or host memory. Threads may share it."""
+    """A source of device, pinned or host memory. Threads may share it.
+
+    To write one in Python, subclass this, call its `__init__` and define `acquire` and `release`.
+    """
 
     device: Device
     upstream: Resource
     memory_kind: MemoryKind
     backend: Backend
+    pads: bool  # a block owns the bytes up to the next multiple of 256
+    reclaims: bool  # when `take` fails, it has reclaimed idle memory already
     tally: Tally
     mutex: native.pthread_mutex_t
+
+    def __init__(self, upstream: Resource | None = None, *, device: Any = None, kind: str = "device") -> None:
+        """With an `upstream`, the device and the kind are that resource's."""
+        if upstream is not None:
+            self.wrap(upstream)
+        else:
+            self.place(None if kind == "host" else discovery.device(device), kind_named(kind))
+        self.pads = self.reclaims = False
+
+    def acquire(self, nbytes: int, stream: Stream | None) -> Buffer | int:
+        """For subclasses: `nbytes` for use on `stream`, as another resource's buffer or as an address.
+
+        Raise `MemoryError`, or return 0, if there is none.
+        """
+        if self.upstream is None:
+            raise NotImplementedError(
+                f"{type(self).__name__} must call Resource.__init__ and define acquire()"
+            )
+        return self.upstream.allocate(nbytes, stream)
+
+    def release(self, ptr: int, nbytes: int, stream: Stream | None) -> None:
+        """For subclasses: take back memory that work queued on `stream` may still be using.
+
+        A buffer that `acquire` returned is closed afterwards.
+        """
 
     def take(self, block: cython.pointer, stream: cython.pointer) -> int:
         """Find memory for `block.nbytes`, which is not 0. Only device memory comes with a stream.
 
         The GIL may be held or not, but it is held if the stream has an owner.
         """
-        return NO_MEMORY
+        with cython.gil:
+            return self._take_in_python(block, stream)
 
     def give(self, block: cython.pointer, stream: cython.pointer) -> None:
         """Take back a block that work queued on `stream` may still be using."""
+        with cython.gil:
+            self._give_in_python(block, stream)
+
+    def slab_of(self, block: cython.pointer) -> Block:
+        """The piece of upstream memory that a live block was cut from."""
+        return block[0]
+
+    def reserved_now(self) -> int:
+        return self.tally.reserved_bytes
+
+    def _take_in_python(self, block: cython.pointer, stream: cython.pointer) -> int:
+        try:
+            memory = self.acquire(block.nbytes, self.device.stream_of(stream) if stream else None)
+            if isinstance(memory, Buffer):
+                inner = cython.cast(Buffer, memory)
+                if inner.block.nbytes < block.nbytes or inner.resource.kind != self.kind:
+                    raise ValueError(
+                        f"{block.nbytes:,} bytes of {self.kind} memory were wanted, not a {inner!r}"
+                    )
+                block.address = inner.address()
+            else:
+                block.address = operator.index(memory or 0)
+                # A CPU device copies only within memory that it has been told of.
+                is_cpu = self.backend is not None and self.backend.host_visible
+                memory = bool(is_cpu and block.address and self.backend.locate(block.address).kind == HOST)
+                if memory:
+                    self.backend.pin(block.address, block.nbytes)
+        except MemoryError:
+            return NO_MEMORY
+        except BaseException as error:
+            hooks.keep(error)
+            return RAISED
+        if not block.address:
+            return NO_MEMORY
+        block.token = cython.cast(cython.p_void, memory)
+        native.keep_object(block.token)
+        self.count_direct(block.nbytes, True)
+        return OK
+
+    def _give_in_python(self, block: cython.pointer, stream: cython.pointer) -> None:
+        memory = cython.cast(object, block.token)
+        native.drop_object(block.token)
+        self.count_direct(block.nbytes, False)
+        last_user = cython.declare(Stream, self.device.stream_of(stream) if stream else None)
+        if isinstance(memory, Buffer):
+            cython.cast(Buffer, memory).block.untracked |= block.untracked
+            if stream:
+                cython.cast(Buffer, memory).used_on(last_user)
+        elif block.untracked:
+            gil = release_gil()
+            self.await_users(block, stream)
+            restore_gil(gil)
+        if memory is True:
+            self.backend.unpin(block.address)
+        try:
+            self.release(block.address, block.nbytes, last_user)
+        finally:
+            if isinstance(memory, Buffer):
+                memory.close()
+
+    def await_users(self, block: cython.pointer, stream: cython.pointer) -> None:
+        if block.untracked:
+            self.backend.fence()
+            self.backend.synchronize(self.backend.fencing.handle)
+        elif stream:
+            self.backend.synchronize(stream.handle)
+
+    def wrap(self, upstream: Resource) -> int:
+        if not isinstance(upstream, Resource):
+            raise TypeError(f"upstream must be a memferry resource, not {type(upstream).__name__}")
+        if self.upstream is not None:
+            raise TypeError("a resource cannot be initialised twice")
+        self.upstream = upstream
+        self.place(self.upstream.device, self.upstream.memory_kind)
+        self.pads, self.reclaims = self.upstream.pads, self.upstream.reclaims
+        return 0
 
     def place(self, device: Device | None, kind: MemoryKind) -> int:
+        if type(self).allocate is not Resource.allocate:
+            raise TypeError("transfers and pools would bypass your allocate(): define acquire() instead")
         self.memory_kind = kind
+        self.pads = True
         if device is not None:
             self.device = device
             self.backend = device.started()
@@ -93,6 +219,17 @@ class Resource:
     def count_reserved(self, nbytes: int) -> None:
         self.tally.reserved_bytes += nbytes
         self.tally.peak_reserved_bytes = max(self.tally.peak_reserved_bytes, self.tally.reserved_bytes)
+
+    def count_direct(self, nbytes: int, taken: bool) -> None:
+        """Count a block that is reserved for just as long as it is used. This takes the mutex."""
+        native.lock(cython.address(self.mutex))
+        if taken:
+            self.count_taken(nbytes)
+            self.count_reserved(nbytes)
+        else:
+            self.count_given(nbytes)
+            self.tally.reserved_bytes -= nbytes
+        native.unlock(cython.address(self.mutex))
 
     def __repr__(self) -> str:
         where = "" if self.device is None else f" for {self.device}"
@@ -126,7 +263,7 @@ class Resource:
 
     def trim(self) -> int:
         """Give idle memory back. Returns the bytes that were released."""
-        return 0
+        return 0 if self.upstream is None else self.upstream.trim()
 
     def size_of(self, size: Any) -> int:
         """Bytes, from an int or text. A percentage is of the device's, or of the process's, memory."""
@@ -137,7 +274,7 @@ class Resource:
             whole_bytes = self.backend.total_bytes if self.memory_kind == DEVICE else memory_bytes()
         return min(parse_size(size, whole_bytes), LARGEST)
 
-    def new_buffer(self, nbytes: int, stream: Stream | None) -> Buffer:
+    def new_buffer(self, nbytes: int, stream: Any) -> Buffer:
         buffer = cython.declare(Buffer, Buffer.__new__(Buffer))
         order = cython.declare(cython.pointer[StreamRef], cython.NULL)
         if stream is not None and stream.ref.handle:
@@ -160,35 +297,52 @@ class Resource:
                 buffer.stream = stream.lasting()
         return buffer
 
-    def _retry(self, block: cython.pointer, stream: cython.pointer, status: int) -> int:
-        if status == NO_MEMORY and block.nbytes < LARGEST_BYTES:
+    def reclaim(self, status: int) -> int:
+        """Release the idle memory that could cure a shortage."""
+        if status == NO_MEMORY:
             trim()
-            if self.memory_kind == DEVICE:
-                for empty_cache in foreign_caches:
-                    empty_cache()
+            for empty_cache in foreign_caches if self.memory_kind == DEVICE else ():
+                empty_cache()
+            return 0
+        # Only the pools that count against the same cap can help.
+        _drop_finished()
+        ours = set(_stack_of(self))
+        for resource in list(trimmable):
+            if resource not in ours and ours.intersection(_stack_of(resource)):
+                resource.trim()
+        return 0
+
+    def _retry(self, block: cython.pointer, stream: cython.pointer, status: int) -> int:
+        if status in (NO_MEMORY, AT_CAP) and block.nbytes < LARGEST_BYTES and not self.reclaims:
+            self.reclaim(status)
             status = self.take(block, stream)
         if status in (NO_MEMORY, AT_CAP):
             raise OutOfMemory(self._describe_shortage(block.nbytes, status == AT_CAP))
+        if status == RAISED:
+            raise hooks.take_kept()
         return OK if status == OK else self.backend.check(status, "allocate")
 
     def _describe_shortage(self, nbytes: int, at_cap: bool) -> str:
         stats = self.stats()
-        if at_cap:
-            limit = f"its cap is {format_size(self._cap_bytes())}. Close some buffers or raise max_bytes"
+        caps = [getattr(resource, "max_bytes", None) for resource in _stack_of(self)]
+        cap_bytes = min([cap for cap in caps if cap is not None], default=None)
+        if at_cap and cap_bytes is not None:
+            limit = f"its cap is {format_size(cap_bytes)}. Close some buffers or raise max_bytes"
         elif self.memory_kind == DEVICE:
             free, total = format_size(self.device.free_bytes), format_size(self.device.total_bytes)
             limit = f"the device has {free} free of {total}. Close some buffers"
         else:
             limit = f"the process may use {format_size(memory_bytes())}. Close some buffers"
+        used, reserved = format_size(stats.used_bytes), format_size(stats.reserved_bytes)
         return (
             f"out of memory in {repr(self)[1:-1]}: {nbytes:,} bytes ({format_size(nbytes)}) wanted, "
-            f"{format_size(stats.used_bytes)} used by {stats.live_buffers:,} buffers, "
-            f"{format_size(stats.reserved_bytes)} reserved, largest gap {format_size(stats.largest_gap_bytes)}; "
-            f"{limit}."
+            f"{used} used by {stats.live_buffers:,} buffers, {reserved} reserved, "
+            f"largest gap {format_size(stats.largest_gap_bytes)}; {limit}."
         )
 
-    def _cap_bytes(self) -> int:
-        return LARGEST if self.upstream is None else self.upstream._cap_bytes()
+
+def _stack_of(resource: Resource | None) -> list[Resource]:
+    return [] if resource is None else [resource, *_stack_of(resource.upstream)]
 
 
 @cython.no_gc
@@ -215,7 +369,8 @@ class Buffer:
             self._release()
 
     def __repr__(self) -> str:
-        return f"<{'closed ' if self.closed else ''}Buffer of {self.block.nbytes:,} bytes from {self.resource!r}>"
+        state = "closed " if self.closed else ""
+        return f"<{state}Buffer of {self.block.nbytes:,} bytes from {self.resource!r}>"
 
     def __enter__(self) -> Buffer:
         self.address()
@@ -258,7 +413,7 @@ class Buffer:
         shape, a NumPy array.
         """
         if dtype is None and shape is None and self.resource.memory_kind != DEVICE:
-            return memoryview(self)
+            return memoryview(cython.cast(object, self))
         return view_makers[0](self, dtype, shape)
 
     def record_stream(self, stream: Any) -> None:

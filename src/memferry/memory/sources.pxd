@@ -9,7 +9,6 @@ cdef class Source(Resource):
     cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
     cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
-    cdef void await_users(self, Block* block, StreamRef* stream) noexcept nogil
 
 
 cdef class HostMemory(Source):
@@ -28,6 +27,13 @@ cdef class PinnedMemory(Source):
 cdef class DeviceMemory(Source):
     cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
+
+
+cdef class ManagedMemory(DeviceMemory):
+    cdef bint _prefetch
+    cdef size_t _most_bytes
+
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
 
 
 cdef class DriverPool(Source):

@@ -4,6 +4,7 @@ from typing import Any
 
 import cython
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, OK, PINNED, StreamRef
+from cython.cimports.memferry.memory.resource import Tally
 from cython.cimports.memferry.system import native, pages
 from cython.cimports.memferry.system.threads import release_gil, restore_gil
 
@@ -28,25 +29,12 @@ class Source(Resource):
     def take(self, block: cython.pointer, stream: cython.pointer) -> int:
         status = self.obtain(block, stream)
         if status == OK:
-            native.lock(cython.address(self.mutex))
-            self.count_taken(block.nbytes)
-            self.count_reserved(block.nbytes)
-            native.unlock(cython.address(self.mutex))
+            self.count_direct(block.nbytes, True)
         return status
 
     def give(self, block: cython.pointer, stream: cython.pointer) -> None:
         self.surrender(block, stream)
-        native.lock(cython.address(self.mutex))
-        self.count_given(block.nbytes)
-        self.tally.reserved_bytes -= block.nbytes
-        native.unlock(cython.address(self.mutex))
-
-    def await_users(self, block: cython.pointer, stream: cython.pointer) -> None:
-        if block.untracked:
-            self.backend.fence()
-            self.backend.synchronize(self.backend.fencing.handle)
-        elif stream:
-            self.backend.synchronize(stream.handle)
+        self.count_direct(block.nbytes, False)
 
 
 @cython.no_gc_clear
@@ -124,6 +112,39 @@ class DeviceMemory(Source):
 
 @cython.no_gc_clear
 @cython.cclass
+class ManagedMemory(DeviceMemory):
+    """Device memory that the driver pages to and from the host, so that it may exceed the device's own.
+
+    With `prefetch`, each new buffer is moved to the device at once instead of page by page.
+    """
+
+    def __init__(self, device: Any = None, *, prefetch: bool = False) -> None:
+        self.place(discovery.device(device), DEVICE)
+        self._prefetch = prefetch
+        self._most_bytes = self.backend.total_bytes + memory_bytes()
+
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        # The driver commits nothing until the memory is touched, and so refuses too late.
+        if self.tally.reserved_bytes + block.nbytes > self._most_bytes:
+            return NO_MEMORY
+        status = self.backend.allocate_managed(block.nbytes, cython.address(block.address))
+        if status == OK and self._prefetch:
+            status = self.backend.prefetch(block.address, block.nbytes, False, stream.handle)
+            if status:
+                self.backend.free(block.address, block.nbytes)
+        return status
+
+    def prefetch(self, memory: Any, *, to_host: bool = False, stream: Any = None) -> None:
+        """Queue the migration of a buffer, or a dense `Array`, to the device or the host."""
+        order = self.device.as_stream(memory.stream if stream is None else stream)
+        if memory.nbytes:
+            memory.record_stream(order)
+            status = self.backend.prefetch(memory.ptr, memory.nbytes, to_host, order.ref.handle)
+            self.backend.check(status, "prefetch")
+
+
+@cython.no_gc_clear
+@cython.cclass
 class DriverPool(Source):
     """Device memory from the driver's stream-ordered pool: the device's default one, or a `private` one.
 
@@ -131,6 +152,8 @@ class DriverPool(Source):
     starts at 0. `prime` allocates and frees that much at once, on `stream` or on a stream of its own, and
     raises the threshold to match unless one is given.
     """
+
+    _unsettled_bytes: int
 
     def __init__(
         self,
@@ -146,7 +169,9 @@ class DriverPool(Source):
         self._pool = self.backend.open_pool(private, None if threshold is None else self.size_of(threshold))
         self._private = private
         if prime is not None:
-            self.allocate(prime, self.device.stream() if stream is None else stream).close()
+            order = self.device.stream() if stream is None else self.device.as_stream(stream)
+            self.allocate(prime, order).close()
+            self.tally = Tally(0, 0, 0, 0, 0, 0)
 
     def __dealloc__(self) -> None:
         if self._private and self.backend is not None and native.Py_IsInitialized():

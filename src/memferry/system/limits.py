@@ -10,8 +10,9 @@ from memferry.settings import count_setting
 PROCESS_GROUPS = Path("/proc/self/cgroup")
 GROUP_ROOT = Path("/sys/fs/cgroup")
 
-# A PCIe 5 link is full at six to eight lanes; more keep the ring in their own caches, which slows it.
-_MOST_LANES = 8
+# Fast cores fill a PCIe 5 link with 6 lanes and busy ones with 12. More would hold too much of the ring in
+# their own caches, which slows the link.
+_MOST_LANES = 12
 _RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
@@ -27,6 +28,17 @@ def memory_bytes() -> int:
     for group in _groups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def available_bytes() -> int:
+    """What the process could still take. In a control group, the page cache counts as taken."""
+    lines = _read(Path("/proc/meminfo")).splitlines()
+    room = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
+    for group in _groups("memory"):
+        for limit, usage in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
+            if allowed := _numbers(group / f"memory.{limit}"):
+                room.append(allowed[0] - sum(_numbers(group / f"memory.{usage}")))
+    return max(0, min(room) if room else memory_bytes())
 
 
 def cpu_share() -> int:

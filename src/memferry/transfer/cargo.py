@@ -90,9 +90,7 @@ class Cargo:
     def _extends_last_span(self, previous: View, near: View, region: cython.pointer) -> bool:
         start = self._spans[self._span_count - 1].device
         gap_bytes = near.address - previous.high  # huge if they overlap
-        if gap_bytes and gap_bytes >= (
-            LONGEST_READ_GAP_BYTES if self.direction == DOWN else previous.slack_bytes
-        ):
+        if gap_bytes > (LONGEST_READ_GAP_BYTES if self.direction == DOWN else previous.slack_bytes):
             return False
         # Chunks are cut at multiples of 16, which must not split a word that is to be swapped.
         if (near.address - start) % min(near.itemsize & -near.itemsize, 16):

@@ -49,7 +49,7 @@ def let_go(job: Job) -> int:
     """Drop what a finished job kept alive, and call back those who asked. A second call does nothing."""
     callbacks, job.callbacks = job.callbacks, None
     _in_flight.pop(job, None)
-    job.cargo.pairs = None
+    job.cargo.pairs = []
     for callback in callbacks or ():
         callback()
     return 0

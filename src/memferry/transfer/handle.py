@@ -34,6 +34,7 @@ class Transfer:
     """
 
     _jobs: list[Job]
+    _result: Any
     _made: list[View]
     _late_wrapper: Framework | None
     _handed_over: bool

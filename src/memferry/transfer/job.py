@@ -15,6 +15,7 @@ plain copies. That is why a copy that needs no staging is cut into chunks as wel
 """
 
 import os
+from collections.abc import Callable
 
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
@@ -31,6 +32,7 @@ from memferry.backends.base import Backend
 from memferry.backends.device import Stream
 from memferry.system.lanes import Task
 from memferry.transfer.cargo import Cargo
+from memferry.transfer.staging import Staging
 
 # Below 4 MiB the gaps between copies show; above, the first and the last chunk, which overlap nothing.
 CHUNK_BYTES = cython.declare(cython.size_t, 4 << 20)
@@ -45,53 +47,13 @@ DOWN_SLOTS = cython.declare(cython.size_t, 16)
 SOLO_BYTES = cython.declare(cython.size_t, 256 << 10)  # the caller is quicker alone
 WAKING_BYTES = cython.declare(cython.size_t, 2 << 20)
 BURST_NS = cython.declare(int64_t, 400_000)
-CACHED_BACKLOG = cython.declare(cython.size_t, 4)
-CACHED_FROM_BYTES = cython.declare(cython.size_t, 128 << 20)
+CACHED_BACKLOG = cython.declare(cython.size_t, 5)  # chunks
+CACHED_FROM_BYTES = cython.declare(cython.size_t, 384 << 20)
 FLAG_WORDS = cython.declare(cython.size_t, 16)  # a cache line for each flag
 HEALTH_CHECK_NS = cython.declare(int64_t, 50_000_000)
 
 generation = cython.declare(cython.int, 0)
 last_wanted_ns = cython.declare(int64_t, 0)
-
-
-def tune(k):
-    global \
-        CHUNK_BYTES, \
-        PIECE_BYTES, \
-        UP_SLOTS, \
-        DOWN_SLOTS, \
-        SOLO_BYTES, \
-        WAKING_BYTES, \
-        CACHED_BACKLOG, \
-        CACHED_FROM_BYTES, \
-        SMALLEST_CHUNK_BYTES, \
-        SMALLEST_PIECE_BYTES, \
-        UNSTAGED_CHUNK_BYTES
-    old = {
-        "CHUNK_BYTES": CHUNK_BYTES,
-        "PIECE_BYTES": PIECE_BYTES,
-        "UP_SLOTS": UP_SLOTS,
-        "DOWN_SLOTS": DOWN_SLOTS,
-        "SOLO_BYTES": SOLO_BYTES,
-        "WAKING_BYTES": WAKING_BYTES,
-        "CACHED_BACKLOG": CACHED_BACKLOG,
-        "CACHED_FROM_BYTES": CACHED_FROM_BYTES,
-        "SMALLEST_CHUNK_BYTES": SMALLEST_CHUNK_BYTES,
-        "SMALLEST_PIECE_BYTES": SMALLEST_PIECE_BYTES,
-        "UNSTAGED_CHUNK_BYTES": UNSTAGED_CHUNK_BYTES,
-    }
-    CHUNK_BYTES = k.get("CHUNK_BYTES", CHUNK_BYTES)
-    PIECE_BYTES = k.get("PIECE_BYTES", PIECE_BYTES)
-    UP_SLOTS = k.get("UP_SLOTS", UP_SLOTS)
-    DOWN_SLOTS = k.get("DOWN_SLOTS", DOWN_SLOTS)
-    SOLO_BYTES = k.get("SOLO_BYTES", SOLO_BYTES)
-    WAKING_BYTES = k.get("WAKING_BYTES", WAKING_BYTES)
-    CACHED_BACKLOG = k.get("CACHED_BACKLOG", CACHED_BACKLOG)
-    CACHED_FROM_BYTES = k.get("CACHED_FROM_BYTES", CACHED_FROM_BYTES)
-    SMALLEST_CHUNK_BYTES = k.get("SMALLEST_CHUNK_BYTES", SMALLEST_CHUNK_BYTES)
-    SMALLEST_PIECE_BYTES = k.get("SMALLEST_PIECE_BYTES", SMALLEST_PIECE_BYTES)
-    UNSTAGED_CHUNK_BYTES = k.get("UNSTAGED_CHUNK_BYTES", UNSTAGED_CHUNK_BYTES)
-    return old
 
 
 def _is_eager(goal: Goal) -> bool:
@@ -133,10 +95,11 @@ class Job(Task):
     finished: int
     status: int
     next_job: cython.p_void
-    callbacks: list[object] | None
+    callbacks: list[Callable[[], object]] | None
 
     _gate: int  # an event behind the work before the job; without one, that is what `free_stream` holds
     _stream: int
+    _staging: Staging
     _reservation: cython.pointer
     _mutex: native.pthread_mutex_t
     _touches: int  # the first pieces only fault pages in

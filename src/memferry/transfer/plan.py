@@ -51,7 +51,7 @@ class Plan:
     _host_copies: list[tuple[View, View]] | None
     _assignments: list[tuple[View, View]] | None
 
-    def named_stream(self, device: Device) -> Stream | None:
+    def named_stream(self, device: Device | None) -> Stream | None:
         """The caller's `stream=`, which is taken to be on `device` unless it knows its own."""
         if self._named is None and self._stream is not None:
             own = isinstance(self._stream, Stream)
@@ -178,7 +178,7 @@ class Plan:
         if src.device is not None:
             src = self._fetched(src)
         axes = outermost_first(dst.strides)
-        inner = []
+        inner: list[int] = []
         while axes and dst.strides[axes[-1]] == dst.itemsize * math.prod([dst.shape[axis] for axis in inner]):
             inner.insert(0, axes.pop())
         shape = tuple([dst.shape[axis] for axis in inner])

@@ -97,7 +97,7 @@ class Route:
         src = cython.declare(View, self.cargo.pairs[0][1])
         if src.swap_unit or not src.is_laid_out_like(dst):
             return False
-        stream = self._own_stream(named, True)
+        stream = cython.declare(Stream, self._own_stream(named, True))
         self.before.impose_on(stream)
         with cython.nogil:
             status = stream.backend.put(dst.address, src.address, src.nbytes, stream.ref.handle)

@@ -11,6 +11,7 @@ from cython.cimports.memferry.arrays.view import describe, numpy_over, of_numpy
 from cython.cimports.memferry.backends.base import DEVICE
 from cython.cimports.memferry.memory.registry import current
 from cython.cimports.memferry.memory.resource import ALIGNMENT
+from cython.cimports.memferry.system.native import round_up
 
 from memferry.arrays.array import Array
 from memferry.arrays.view import View
@@ -100,7 +101,8 @@ def _allocate(
     buffer = resource.new_buffer(view.nbytes, stream)
     view.address = view.low = buffer.block.address
     view.high = view.address + view.nbytes
-    view.fresh, view.slack_bytes = True, ALIGNMENT
+    view.fresh = True
+    view.slack_bytes = round_up(view.nbytes, ALIGNMENT) - view.nbytes if resource.pads else 0
     view.attach(buffer)
     return view
 

@@ -35,7 +35,7 @@ class CuPy(Framework):
         return 0
 
     def wrap_device(self, view: View) -> Any:
-        memory = self._cuda.UnownedMemory(view.address, view.nbytes, view.keeper, view.device.index)
+        memory = self._cuda.UnownedMemory(view.address, view.nbytes, view.keeper, view.stream.device.index)
         strides = None if view.row_major else view.strides
         try:
             return self._cupy.ndarray(view.shape, view.dtype, self._cuda.MemoryPointer(memory, 0), strides)

@@ -9,7 +9,7 @@ cdef class Torch(Framework):
     cdef dict _ours_by_handle
     cdef dict _theirs
     cdef dict _places
-    cdef size_t _slack_bytes
+    cdef size_t _size_step
 
     cpdef View read(self, object array)
     cpdef Stream current_stream(self, Device device)

@@ -7,6 +7,7 @@ import cython
 from cython.cimports.memferry.arrays.frameworks.base import numpy_of
 from cython.cimports.memferry.arrays.view import describe
 from cython.cimports.memferry.backends import discovery
+from cython.cimports.memferry.system.native import round_up
 
 from memferry.arrays.dtypes import from_torch, to_torch
 from memferry.arrays.frameworks.base import Framework, import_extra
@@ -20,7 +21,7 @@ class Torch(Framework):
     _ours_by_handle: dict[int, Stream]
     _theirs: dict[Stream, Any]
     _places: dict[Device, Any]
-    _slack_bytes: int
+    _size_step: int
 
     def __init__(self) -> None:
         self.can_assign = True
@@ -84,7 +85,7 @@ class Torch(Framework):
         if place is None:
             place = self._places[stream.device] = self._torch.device(stream.device.name)
             # PyTorch's own allocator rounds every size up to this.
-            self._slack_bytes = 512 if self._torch.cuda.get_allocator_backend() == "native" else 1
+            self._size_step = 512 if self._torch.cuda.get_allocator_backend() == "native" else 1
         itemsize = dtype.itemsize
         steps = tuple([stride // itemsize for stride in strides])
         try:
@@ -97,7 +98,7 @@ class Torch(Framework):
                 raise OutOfMemory(str(error)) from error
         view = describe(tensor.data_ptr(), shape, strides, dtype, tensor)
         view.framework, view.device, view.stream = self, stream.device, stream
-        view.fresh, view.slack_bytes = True, self._slack_bytes
+        view.fresh, view.slack_bytes = True, round_up(view.nbytes, self._size_step) - view.nbytes
         return view
 
     def wrap_device(self, view: View) -> Any:

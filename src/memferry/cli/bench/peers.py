@@ -58,7 +58,7 @@ def link(device: mf.Device, data: Any, upward: bool) -> Contender:
     pinned[:] = data if upward else 0
     wait = default_stream_waiter(device)
     if device.kind == "cpu":
-        ends = [np.asarray(on_device), pinned]
+        ends: list[Any] = [np.asarray(on_device), pinned]
         start: Callable[[], object] = partial(np.copyto, *(ends if upward else ends[::-1]))
     else:
         addresses = [on_device.ptr, pinned.ctypes.data]

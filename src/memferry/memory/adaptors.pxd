@@ -1,0 +1,35 @@
+from libc.stdint cimport uint64_t
+
+from memferry.backends.base cimport StreamRef
+from memferry.memory.resource cimport Block, Resource
+
+
+cdef class Adaptor(Resource):
+    cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef Block slab_of(self, Block* block) noexcept nogil
+    cdef size_t reserved_now(self) noexcept nogil
+    cdef void count(self, size_t nbytes, bint taken) noexcept nogil
+
+
+cdef class Limit(Adaptor):
+    cdef readonly size_t max_bytes
+    cdef uint64_t _claimed_bytes
+
+    cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+
+
+cdef class Aligned(Adaptor):
+    cdef readonly size_t alignment
+
+    cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef Block slab_of(self, Block* block) noexcept nogil
+
+
+cdef class OnFailure(Adaptor):
+    cdef object _callback
+
+    cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef int _recover(self, Block* block, StreamRef* stream, int status) noexcept
