@@ -24,6 +24,10 @@ hypothesis.settings.load_profile("seeded")
 GPUS = [device.name for device in mf.devices() if device.kind != "cpu"][:1]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all of PyTorch and JAX
+
+
 @pytest.fixture(params=["cpu:0", *GPUS])
 def device(request):
     """Each back end in turn, as the default device, on fresh pools that must end up empty and sound."""

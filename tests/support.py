@@ -6,6 +6,9 @@ import time
 
 import numpy as np
 
+from memferry.backends.device import _own_streams
+from memferry.transfer.staging import staging_for
+
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 # One for each path: no job, no lanes, a small job, a bulk job, and more than one turn of the ring.
@@ -28,6 +31,22 @@ def assert_same(actual, expected):
 
 def _bytes_of(array):
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class ForeignStream:
+    """One of our streams in the guise of another library's, whose owner may destroy it at any time."""
+
+    def __init__(self, stream):
+        self.handle = stream.handle
+        _own_streams.pop(self.handle, None)
+
+    def __cuda_stream__(self):
+        return 0, self.handle
+
+
+def bulk_stagings(device):
+    """How many bulk transfers have been staged so far."""
+    return sum(pool.stats().total_buffers for pool in staging_for(device).pools[2:])
 
 
 def eventually(condition, message="it never happened", timeout_s=20):

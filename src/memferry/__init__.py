@@ -17,6 +17,7 @@ from memferry.memory.sources import DeviceMemory, DriverPool, HostMemory, Manage
 from memferry.memory.statistics import Statistics
 from memferry.memory.stats import Stats
 from memferry.memory.tracker import Tracker
+from memferry.sharing.numpy import numpy_allocator
 from memferry.transfer.api import copy, to_device, to_host
 from memferry.transfer.handle import Transfer
 
@@ -55,6 +56,7 @@ __all__ = [
     "devices",
     "empty",
     "get_resource",
+    "numpy_allocator",
     "pinned_empty",
     "set_resource",
     "to_device",

@@ -219,3 +219,13 @@ def test_streams_that_may_go_away(cupy, kind):
     thread.start()
     thread.join()
     assert_same(results[0], noise(MiB))
+
+
+def test_a_mixed_tree_is_ready_on_each_frameworks_stream(gpu):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.zeros(1000, dtype=torch.uint8, device="cuda").clone()
+    torch.cuda._sleep(BUSY_CYCLES)
+    with torch.cuda.stream(stream):
+        moved = mf.to_device([noise(1000), torch.from_numpy(noise(1000))])
+        assert_same(moved[1].clone().cpu().numpy(), noise(1000))

@@ -81,6 +81,10 @@ def test_tensors_without_plain_memory_are_refused(device, kind):
         mf.to_device(ODD_TENSORS[kind]())
 
 
+def test_swapped_complex_numbers_become_a_tensor(device):
+    assert mf.to_host(mf.to_device(np.array([1 + 2j], ">c16"), framework="torch")).tolist() == [1 + 2j]
+
+
 def test_a_type_that_the_framework_lacks_is_refused(device):
     with pytest.raises(TypeError, match="PyTorch has no dtype for datetime64"):
         mf.to_device(np.zeros(2, "M8[s]"), framework="torch")

@@ -124,3 +124,44 @@ def test_a_tree_that_contains_itself(device):
     loop.append(loop)
     with pytest.raises(RecursionError, match="contains itself"):
         mf.to_device(loop)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Lookups(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("kind", [Attributes, Lookups])
+def test_dicts_whose_items_are_attributes(device, kind):
+    moved = mf.to_device({"batch": kind(ids=LEAF), "config": kind(rate=1)})
+    assert isinstance(moved["batch"].ids, mf.Array)
+    assert moved["config"].rate == 1
+
+
+def test_a_container_that_cannot_be_rebuilt_is_refused(device):
+    class Row(tuple):
+        def __new__(cls, *items):
+            return super().__new__(cls, items)
+
+    with pytest.raises(TypeError, match="Row cannot be rebuilt"):
+        mf.to_device(Row(LEAF, LEAF))
+
+
+def test_an_object_that_converts_to_an_array_is_a_source_only(device):
+    class Series:
+        def __array__(self, dtype=None, copy=None):
+            return LEAF.copy()
+
+    assert_same(mf.to_host(mf.to_device([Series()])[0]), LEAF)
+    with pytest.raises(ValueError, match="read-only"):
+        mf.copy(Series(), LEAF)
+
+
+def test_more_tiny_arrays_than_a_ring_holds_with_their_padding(device):
+    last = mf.to_device([LEAF] * 140_000)[-1]
+    assert_same(mf.to_host(last), LEAF)

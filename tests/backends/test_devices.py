@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,10 @@ def test_every_device_is_found_by_its_name():
     assert "cpu:0" in [device.name for device in mf.devices()]
     for device in mf.devices():
         assert mf.device(str(device)) is mf.device(torch.device(device.name)) is mf.device(device) is device
+
+
+def test_a_device_survives_pickling(device):
+    assert pickle.loads(pickle.dumps(device)) is device
 
 
 def test_the_default_is_a_gpu_if_there_is_one():

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import memferry as mf
-from memferry.cli.bench import measure, neighbours
+from memferry.cli.bench import measure, neighbours, pooling
 from memferry.cli.main import app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "round_trip.py"
@@ -43,6 +43,19 @@ def test_benchmarks_compare_with_a_peer(cpu, command, case):
     assert any(row["case"].startswith(case) and row["against"] == "NumPy" for row in rows)
     assert all(row["ours"] > 0 and row["ratio"] > 0 for row in rows)
     assert "[1/" in result.stderr
+
+
+def test_priming_covers_every_workload_and_size(cpu):
+    rows = json.loads(run("bench", "priming", "--largest", "64KiB", "--json").stdout)["rows"]
+    assert {row["workload"] for row in rows} == {"few large", "many small", "mixed", "mixed, in 8 processes"}
+    assert {row["prime_bytes"] >> 16 for row in rows} == {0, 1, 8, 32}
+    assert all(row["second_round_s"] > 0 and not row["out_of_memory"] for row in rows)
+
+
+def test_pooling_trains_to_the_same_loss_with_every_pool(cpu, monkeypatch):
+    monkeypatch.setattr(pooling, "BATCHES", 2)
+    result = run("bench", "pooling")
+    assert (result.exit_code, result.stdout.count("unpooled")) == (0, 8)
 
 
 def test_a_benchmark_prints_a_table(cpu):

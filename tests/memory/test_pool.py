@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import numpy as np
@@ -90,3 +91,35 @@ def test_a_pool_that_is_collected_in_a_cycle_returns_its_slabs(device):
     gc.collect()
     gc.collect()
     assert upstream.stats().used_bytes == 0
+
+
+@pytest.mark.parametrize("source", [mf.DriverPool, mf.DeviceMemory])
+def test_fragmentation_does_not_defeat_a_device_pool(device, source):
+    mf.trim()
+    mf.configure(cpu_capacity="2GiB")
+    pool, blocks = mf.Pool(source(device)), []
+    with contextlib.suppress(mf.OutOfMemory):
+        while True:
+            blocks.append(pool.allocate(64 * MiB))
+    freed_bytes = len(blocks[::2]) * 64 * MiB
+    del blocks[::2]
+    assert freed_bytes > device.total_bytes * 0.4
+    assert pool.allocate(freed_bytes * 9 // 10).nbytes == freed_bytes * 9 // 10
+
+
+def test_the_initial_bytes_are_kept_whatever_the_idle_limit(device):
+    pool = mf.Pool(mf.DriverPool(device), initial_bytes="16MiB", max_idle_bytes=0)
+    pool.allocate(20 * MiB).close()
+    assert pool.stats().reserved_bytes == 16 * MiB
+
+
+def test_growing_requests_do_not_pile_up_slabs_and_a_repeated_step_needs_no_new_ones(device):
+    pool = mf.Pool(mf.DriverPool(device))
+
+    def step():
+        for nbytes in range(4 * MiB, 41 * MiB, 4 * MiB):
+            pool.allocate(nbytes).close()
+        return pool.upstream.stats().total_buffers
+
+    assert step() == step()
+    assert pool.stats().peak_reserved_bytes == 40 * MiB

@@ -3,26 +3,20 @@
 import weakref
 
 import pytest
-from support import MiB
+from support import ForeignStream, MiB
 
 import memferry as mf
+from memferry.memory.recipes import POOL_TYPES
 from memferry.testing import paused
 
 
-@pytest.fixture
-def tight(device):
-    """A pool that must reuse its one slab."""
-    return mf.Pool(mf.DeviceMemory(device), max_bytes=2 * MiB, initial_bytes=2 * MiB)
-
-
-class ForeignStream:
-    """A stream that we cannot keep: its owner may destroy it at any time."""
-
-    def __init__(self, handle):
-        self.handle = handle
-
-    def __cuda_stream__(self):
-        return 0, self.handle
+@pytest.fixture(params=POOL_TYPES)
+def tight(request, device):
+    """A pool of each type that must reuse its one slab."""
+    options = {"bins": [2 * MiB]} if request.param == "binning" else {}
+    pool = POOL_TYPES[request.param](mf.DeviceMemory(device), max_bytes=2 * MiB, **options)
+    pool.allocate(2 * MiB).close()
+    return pool
 
 
 def test_a_stream_reuses_its_own_block_at_once(device, stream):
@@ -53,7 +47,8 @@ def test_memory_in_another_streams_list_is_not_out_of_reach(device, stream, tigh
             assert not other.done()
 
 
-def test_a_dependency_follows_blocks_to_a_third_stream(device, stream, tight):
+def test_a_dependency_follows_blocks_to_a_third_stream(device, stream):
+    tight = mf.Pool(mf.DeviceMemory(device), max_bytes=2 * MiB)
     second, third = device.stream(), device.stream()
     with paused(stream):
         tight.allocate(2 * MiB, stream).close()
@@ -96,11 +91,10 @@ def test_dead_streams_give_their_blocks_back_and_are_destroyed(device):
 
 def test_a_stream_that_cannot_be_kept_is_fenced(device, stream, tight):
     doomed = device.stream()
-    handle = doomed.handle
     with paused(stream):
         doomed.wait(stream)
         buffer = tight.allocate(2 * MiB)
-        buffer.record_stream(ForeignStream(handle))
+        buffer.record_stream(ForeignStream(doomed))
         del doomed
         buffer.close()
         other = device.stream()

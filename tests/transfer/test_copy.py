@@ -104,9 +104,9 @@ def test_a_bad_target_is_named_and_nothing_is_written(device, bad, cause):
     assert not good.any()
 
 
-@pytest.mark.parametrize("data", [None, 3, "text", object()])
+@pytest.mark.parametrize("data", [None, 3, "text", object(), [1.0, 2.0]])
 def test_what_is_no_array_is_refused(device, data):
-    with pytest.raises(TypeError, match="expected an array"):
+    with pytest.raises(TypeError, match=r"expected an array|not an array"):
         mf.to_device(data)
 
 

@@ -1,12 +1,13 @@
 """The promises about order and lifetime, with the races forced by pausing a stream."""
 
 import asyncio
+import ctypes
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import SIZES, MiB, assert_same, eventually, noise
+from support import SIZES, ForeignStream, MiB, assert_same, eventually, noise
 
 import memferry as mf
 from memferry.testing import paused
@@ -124,7 +125,7 @@ def test_awaiting_leaves_the_event_loop_free(stream):
 
 
 def test_a_blocked_stream_never_holds_all_the_staging(device, stream):
-    bulk, small = noise(70 * MiB), noise(3 * MiB)
+    bulk, small = noise(70 * MiB), noise(4 * MiB)
     array = mf.to_device(bulk, stream=stream)
     targets = [mf.empty(source.shape, np.uint8) for source in [bulk] * 8 + [small] * 30]
 
@@ -170,3 +171,48 @@ def test_threads_mixing_every_kind_of_transfer(device):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
+
+
+@every_size
+def test_a_foreign_stream_is_followed_and_served(device, stream, nbytes):
+    foreign = ForeignStream(stream)
+    array = mf.to_device(noise(nbytes), stream=foreign)
+    with paused(stream):
+        transfer = mf.to_host(array, wait=False)
+        array.stream.synchronize()
+        assert_same(
+            mf.to_host(mf.to_device(noise(nbytes, seed=1), wait=False).result()), noise(nbytes, seed=1)
+        )
+        assert not transfer.done()
+    assert_same(transfer.result(), noise(nbytes))
+
+
+def test_a_small_upload_is_queued_on_a_foreign_stream_itself(cpu):
+    stream = cpu.stream()
+    with mf.using(mf.DeviceMemory()), paused(cpu.companion(("stand-in", stream.id))):
+        array = mf.to_device(noise(4000), stream=ForeignStream(stream))
+        stream.synchronize()
+        assert ctypes.string_at(array.ptr, 4000) == noise(4000).tobytes()
+
+
+def test_transfers_behind_different_streams_do_not_hold_each_other_up(device, stream):
+    held, free = mf.to_device(noise(99), stream=stream), mf.to_device(noise(99), stream=device.stream())
+    with paused(stream):
+        waiting = mf.to_device(held, wait=False)
+        assert_same(mf.to_host(mf.to_device(free, wait=False).result()), noise(99))
+    waiting.wait()
+
+
+def test_a_host_leaf_does_not_make_an_offload_block(stream):
+    state = {"weight": mf.to_device(noise(99)), "step": np.array(3)}
+    with paused(stream):
+        transfer = mf.to_host(state, stream=stream, wait=False)
+    assert transfer.result()["step"] == 3
+
+
+def test_finished_transfers_do_not_count_against_a_cap(device):
+    source = noise(2 * MiB)
+    with mf.using(mf.Pool(mf.DriverPool(device), max_bytes=2 * MiB)):
+        for _ in range(30):
+            mf.to_device(source, wait=False).wait(device.default_stream)
+            device.synchronize()

@@ -1,6 +1,7 @@
 """Ctrl-C, fork and exit."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -10,19 +11,34 @@ import memferry as mf
 from memferry.testing import paused
 
 
-@pytest.mark.parametrize("nbytes", SIZES)
-def test_ctrl_c_ends_the_wait_and_the_target_is_left_alone(device, stream, nbytes):
-    array, out = mf.to_device(noise(nbytes), stream=stream), np.zeros(nbytes, np.uint8)
+@pytest.fixture
+def alarm():
+    """Call it to get a KeyboardInterrupt shortly after."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with paused(stream):
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
-            with pytest.raises(KeyboardInterrupt):
-                mf.to_host(array, out=out)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    yield lambda: signal.setitimer(signal.ITIMER_REAL, 0.05)
+    signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("nbytes", SIZES)
+def test_ctrl_c_ends_the_wait_and_the_target_is_left_alone(device, stream, nbytes, alarm):
+    array, out = mf.to_device(noise(nbytes), stream=stream), np.zeros(nbytes, np.uint8)
+    with paused(stream):
+        alarm()
+        with pytest.raises(KeyboardInterrupt):
+            mf.to_host(array, out=out)
     assert_same(mf.to_host(array), noise(nbytes))
     assert not out.any()
+
+
+def test_a_call_can_be_repeated_after_ctrl_c(device, stream, alarm):
+    array, out = mf.to_device(noise(99), stream=stream), np.zeros(99, np.uint8)
+    with ThreadPoolExecutor(1) as thread, paused(stream):
+        alarm()
+        with pytest.raises(KeyboardInterrupt):
+            mf.to_host(array, out=out)
+        again = thread.submit(mf.to_host, array, out=out, wait=False)
+        wait([again], timeout=0.1)
+    assert_same(again.result().result(), noise(99))
 
 
 def test_exit_with_work_in_flight(device):
@@ -47,6 +63,7 @@ def test_a_forked_child_keeps_host_results_and_can_drop_the_rest(device):
             print((host == source).all() and (pinned == source).all(), flush=True)
             del array, host, pinned
             try:
+                mf.to_device(np.ones(130 << 20, np.uint8))
                 print((mf.to_host(mf.to_device(source), wait=False).result() == source).all(), flush=True)
             except mf.DeviceError as error:
                 print("spawn" in str(error), flush=True)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import SIZES, GiB, KiB, MiB, assert_same, noise
+from support import SIZES, GiB, KiB, MiB, assert_same, bulk_stagings, noise
 
 import memferry as mf
 from memferry.transfer.staging import staging_for
@@ -124,10 +124,9 @@ def test_large_strided_arrays(device):
 def test_pinned_memory_is_not_staged(device, nbytes):
     source = mf.pinned_empty(nbytes, np.uint8)
     source[:] = noise(nbytes)
-    staging = staging_for(device)
-    bulk_uses = staging.bulk.stats().total_buffers
+    bulk_uses = bulk_stagings(device)
     assert_same(round_trip(source, pinned=True), source)
-    assert staging.bulk.stats().total_buffers == bulk_uses
+    assert bulk_stagings(device) == bulk_uses
     assert mf.get_resource(kind="pinned").stats().peak_bytes == 2 * nbytes
     assert_same(round_trip(source[::2], out=source[::-2]), noise(nbytes)[::2])
 
@@ -145,5 +144,4 @@ def test_over_four_gibibytes_through_bounded_staging(device):
     back = round_trip(source)
     assert np.array_equal(back.min(axis=1), rows[:, 0])
     assert np.array_equal(back.max(axis=1), rows[:, 0])
-    staging = staging_for(device)
-    assert staging.small.stats().peak_reserved_bytes + staging.bulk.stats().peak_reserved_bytes <= 256 * MiB
+    assert staging_for(device).peak_bytes() <= 256 * MiB

@@ -88,6 +88,9 @@ class Array:
         """Say that `stream` uses the memory too, so that it is reused only after that stream has passed."""
         self.view.buffer.used_on(self.view.buffer.resource.device.as_stream(stream))
 
+    def __bool__(self) -> bool:
+        raise TypeError("an Array has no truth value; read it with mf.to_host()")
+
     def __len__(self) -> int:
         if not self.view.shape:
             raise TypeError("a 0-d array has no length")

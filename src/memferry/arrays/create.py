@@ -67,7 +67,7 @@ def _create(shape: Any, dtype: Any, device: Any, framework: Any, stream: Any, cl
     dtype = dtypes.native(dtypes.resolve(dtype))
     sizes = _checked_shape(shape, dtype)
     maker = lookup.for_result(lookup.by_name(framework), None)
-    place = discovery.device(stream.device if device is None and isinstance(stream, Stream) else device)
+    place = discovery.device_for(device, stream)
     consumer = maker.current_stream(place) if stream is None else place.as_stream(stream)
     home = consumer
     if is_read_by_cpu(maker, consumer) or not maker.can_allocate_on(consumer):

@@ -1,5 +1,6 @@
 """DLPack capsules, written and read."""
 
+from functools import cache
 from typing import Any
 
 import cython
@@ -36,8 +37,10 @@ _NAMES = {
 _CODES = {name: code for code, name in _NAMES.items()}
 
 
-def supports(dtype: Any) -> bool:
-    return dtype.name in _CODES and bool(dtype.isnative)
+@cache
+def code_of(dtype: Any) -> tuple[int, int] | None:
+    """DLPack's type code and width, if it has the type."""
+    return _CODES.get(dtype.name) if dtype.isnative else None
 
 
 def _delete(managed: cython.p_void, context: cython.p_void) -> None:
@@ -66,12 +69,13 @@ def _destroy_capsule(capsule: cython.pointer) -> None:
 
 def export(view: View, device_type: int, device_id: int, versioned: bool) -> Any:
     """A capsule that keeps `view` alive."""
-    if not supports(view.dtype):
+    code = code_of(view.dtype)
+    if code is None:
         raise BufferError(f"DLPack has no type for {view.dtype}")
     tensor = cython.declare(Tensor)
     tensor.data = cython.cast(cython.p_void, view.address)
     tensor.device_type, tensor.device_id = device_type, device_id
-    tensor.code, tensor.bits = _CODES[view.dtype.name]
+    tensor.code, tensor.bits = code
     tensor.lanes, tensor.byte_offset = 1, 0
     tensor.ndim = len(view.shape)
     # The shape and the strides follow the structure, in the same allocation.

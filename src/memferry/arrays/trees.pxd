@@ -16,4 +16,5 @@ cdef object _flatten(object node, list views, int depth)
 cdef object flatten(object tree, list views)
 cdef object rebuild(object skeleton, object leaves)
 cdef object _reassemble(Branch branch, list values)
+cdef object _shallow_copy(object node)
 cdef int align(object skeleton, object tree, list views) except -1

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 from collections import UserDict, UserList, UserString, deque
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import cython
@@ -49,6 +50,10 @@ def flatten(tree: Any, views: list[View]) -> Any:
     skeleton = _flatten(tree, views, 0)
     if skeleton is None:
         raise TypeError(f"expected an array or a tree of arrays, not {type(tree).__name__}")
+    if not views and isinstance(tree, (list, tuple)) and tree and isinstance(tree[0], Number):
+        raise TypeError(
+            f"a {type(tree).__name__} of numbers is not an array; convert it with numpy.asarray()"
+        )
     return skeleton
 
 
@@ -97,7 +102,9 @@ def _reassemble(branch: Branch, values: list[Any]) -> Any:
         return node._make(values)
     # A shallow copy keeps what a constructor would lose, such as a state dict's metadata.
     if isinstance(node, (dict, list, deque, UserDict, UserList)):
-        twin = copy.copy(node)
+        twin = _shallow_copy(node)
+        if type(node).__dictoffset__ and vars(node) is node:  # a dict whose items are its attributes
+            twin.__dict__ = twin
         for index, value in enumerate(values):
             twin[index if branch.keys is None else branch.keys[index]] = value
         return twin
@@ -108,11 +115,26 @@ def _reassemble(branch: Branch, values: list[Any]) -> Any:
         return twin
     try:
         twin = kind(values if branch.keys is None else dict(zip(branch.keys, values, strict=True)))
+        # A constructor that wants something else may still take this without complaint.
+        rebuilt = _open(twin)
+        if (
+            rebuilt is None
+            or rebuilt.keys != branch.keys
+            or list(map(id, rebuilt.values)) != list(map(id, values))
+        ):
+            raise TypeError("its constructor changed them")
     except TypeError as error:
         raise TypeError(
             f"a {kind.__name__} cannot be rebuilt from its items; pass a dict or a list"
         ) from error
     return twin
+
+
+def _shallow_copy(node: Any) -> Any:
+    try:
+        return copy.copy(node)
+    except KeyError:  # its __getattr__ looks up items, and so fails on the copy protocol's probes
+        return type(node)(node)
 
 
 def align(skeleton: Any, tree: Any, views: list[View]) -> int:

@@ -18,6 +18,8 @@ cdef class Device:
     cdef dict _companions
 
     cdef Backend started(self)
+    cdef Stream behind_everything(self)
+    cdef Stream _spare_stream(self)
     cdef Stream default(self)
     cpdef Stream borrow(self, uintptr_t handle, object keeper, bint durable)
     cdef Stream stream_of(self, StreamRef* ref)

@@ -11,6 +11,7 @@ from typing import Any
 
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.cpython.ref import Py_REFCNT
 from cython.cimports.libc.stdint import uint32_t, uintptr_t
 from cython.cimports.memferry.backends.base import CAPTURING, NOT_READY, OK, StreamRef
 from cython.cimports.memferry.system.threads import PATIENCE_NS, back_off, now_ns
@@ -20,7 +21,7 @@ from memferry.errors import DeviceError
 
 LEGACY_HANDLE = cython.declare(uintptr_t, 1)
 PER_THREAD_HANDLE = cython.declare(uintptr_t, 2)
-MOST_COMPANIONS = 64
+FIRST_COMPANIONS, MOST_COMPANIONS = 12, 64
 
 _starting = threading.Lock()
 _own_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
@@ -50,6 +51,9 @@ class Device:
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sys.modules["memferry"].device, (self.name,)
+
     def __str__(self) -> str:
         return self.name
 
@@ -75,7 +79,9 @@ class Device:
         """A new stream, which does not synchronise with the default one."""
         backend = self.started()
         handle = cython.declare(uintptr_t, 0)
-        backend.check(backend.create_stream(cython.address(handle)), "create a stream")
+        with cython.nogil:
+            status = backend.create_stream(cython.address(handle))
+        backend.check(status, "create a stream")
         stream = self.borrow(handle, None, True)
         stream._owned = True
         _own_streams[handle] = stream
@@ -83,16 +89,21 @@ class Device:
 
     def synchronize(self) -> None:
         """Block until all work queued on the device has run. A `Transfer` has its own `wait`."""
+        self.behind_everything().synchronize()
+
+    def behind_everything(self) -> Stream:
         backend = self.started()
-        stream = self.companion("synchronize")
+        stream = self.companion("everything")
         backend.check(backend.wait_device(stream.ref.handle, backend), "synchronise")
-        stream.synchronize()
+        return stream
 
     def started(self) -> Backend:
         if self._backend is None:
             with _starting:
                 if self._backend is None:
                     self._backend = self._start()
+            if self._backend is None:
+                raise TypeError("get a device from mf.device()")
         return self._backend
 
     def default(self) -> Stream:
@@ -119,13 +130,24 @@ class Device:
 
     def companion(self, purpose: object) -> Stream:
         """A side stream that is the same from call to call, while `purpose` stays in use."""
-        stream = self._companions.pop(purpose, None)
-        if stream is None:
-            stream = self.stream()
-            if len(self._companions) >= MOST_COMPANIONS:
-                self._companions.pop(next(iter(self._companions)), None)
+        stream = self._companions.pop(purpose, None) or self._spare_stream()
         self._companions[purpose] = stream
         return stream
+
+    def _spare_stream(self) -> Stream:
+        """Creating a stream can wait for the whole device, so some are made early and idle ones reused."""
+        if not self._companions:
+            self._companions.update([(object(), self.stream()) for _ in range(FIRST_COMPANIONS)])
+        stream = cython.declare(Stream)
+        for purpose in list(self._companions):
+            stream = self._companions.get(purpose)
+            # The table and this variable account for two references.
+            if stream is not None and Py_REFCNT(stream) == 2 and stream.done():
+                del self._companions[purpose]
+                return stream
+        if len(self._companions) >= MOST_COMPANIONS:
+            del self._companions[next(iter(self._companions))]
+        return self.stream()
 
     def as_stream(self, stream: Any) -> Stream:
         """The stream of this device that a `stream=` argument means."""

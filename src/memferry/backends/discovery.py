@@ -57,6 +57,15 @@ def device(name: Any = None) -> Device:
     return found
 
 
+def device_for(name: Any, stream: Any) -> Device:
+    """The device that is named or, failing that, the one that a `stream=` argument belongs to."""
+    if name is None and stream is not None:
+        index = getattr(stream, "device_id", -1)  # CuPy's
+        own = getattr(stream, "device", None)
+        name = index if index >= 0 else getattr(own, "device_id", own)  # cuda.core's, else ours or PyTorch's
+    return device(name)
+
+
 def _parse(name: Any) -> tuple[str, int | None]:
     if type(name).__module__.startswith("cupy") and hasattr(name, "id"):
         return "cuda", name.id

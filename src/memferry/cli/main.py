@@ -10,6 +10,8 @@ import typer
 import memferry as mf
 from memferry.cli import info as information
 from memferry.cli.bench import alloc as alloc_cases
+from memferry.cli.bench import pooling as pooling_cases
+from memferry.cli.bench import priming as priming_cases
 from memferry.cli.bench import transfers as transfer_cases
 from memferry.cli.bench.report import run_cases
 from memferry.sizes import KiB, parse_size
@@ -67,7 +69,25 @@ def transfers(
 def alloc(
     device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
-    """Time allocating and freeing, pinning, and importing."""
+    """Time allocating and freeing, pinning, waste, and NumPy on our pool."""
     with _plain_errors():
         place = mf.device(device)
         run_cases(alloc_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)
+
+
+@bench.command()
+def priming(
+    device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
+) -> None:
+    """Time the driver's pool, primed with several sizes or not at all."""
+    with _plain_errors():
+        place = mf.device(device)
+        run_cases(priming_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)
+
+
+@bench.command()
+def pooling(device: DeviceName = None, as_json: AsJson = False) -> None:
+    """Time a small PyTorch training with no pools, and with each kind."""
+    with _plain_errors():
+        place = mf.device(device)
+        run_cases(pooling_cases.cases(place), place, "", as_json)

@@ -92,12 +92,16 @@ class Arenas:
         self, arena: cython.pointer, nbytes: int, size_class: int, search: ranges.Search
     ) -> cython.pointer:
         """A range that the stream of `arena` may use now, or NULL."""
-        item = cython.declare(cython.pointer[ranges.Range], cython.NULL)
-        if arena != self.parked and arena != self.clean:
-            item = ranges.find(cython.address(arena.recent[size_class]), nbytes, search)
-            if not item:
-                item = ranges.find(cython.address(arena.marked[size_class]), nbytes, search)
-        return item if item else ranges.find(cython.address(self.clean.recent[size_class]), nbytes, search)
+        lists = cython.declare(cython.pointer[ranges.FreeList][3])
+        lists[0], lists[1], lists[2] = arena.recent, arena.marked, self.clean.recent
+        best = cython.declare(cython.pointer[ranges.Range], cython.NULL)
+        for index in range(2 if arena == self.parked or arena == self.clean else 0, 3):
+            item = ranges.find(lists[index] + size_class, nbytes, search)
+            if item and search == ranges.QUICK:
+                return item
+            if item and (not best or item.nbytes < best.nbytes):
+                best = item
+        return best
 
     def free_bytes(self) -> int:
         nbytes = cython.declare(cython.size_t, 0)

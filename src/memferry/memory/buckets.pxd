@@ -11,6 +11,6 @@ cdef class BucketPool(Pool):
 
     cdef int size_for(self, size_t* nbytes) noexcept nogil
     cdef size_t slab_size_for(self, size_t nbytes, size_t held_bytes) noexcept nogil
-    cdef bint should_shed_for(self, size_t slab_bytes) noexcept nogil
+    cdef void make_way(self, Arena* arena, size_t slab_bytes) noexcept nogil
     cdef Range* _find(self, Arena* arena, size_t nbytes, Search search) noexcept nogil
     cdef Range* _find_anywhere(self, Arena* arena, size_t nbytes) noexcept nogil

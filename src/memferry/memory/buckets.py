@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import cython
 from cython.cimports.memferry.backends.base import DEVICE
-from cython.cimports.memferry.memory.pool import size_class_of
 from cython.cimports.memferry.memory.ranges import EXACT, Search, find
 
 from memferry.memory.pool import Pool
@@ -61,10 +60,10 @@ class BucketPool(Pool):
     def slab_size_for(self, nbytes: int, held_bytes: int) -> int:
         return nbytes
 
-    def should_shed_for(self, slab_bytes: int) -> bool:
+    def make_way(self, arena: cython.pointer, slab_bytes: int) -> None:
         free_bytes = cython.declare(cython.size_t, 0)
         if not self.reserve_bytes:
-            return False
+            return
         if self.memory_kind == DEVICE:
             self.backend.measure_free(cython.address(free_bytes))
         else:
@@ -72,10 +71,11 @@ class BucketPool(Pool):
             with cython.gil:
                 free_bytes = available_bytes()
             self._step_in()
-        return free_bytes < slab_bytes + self.reserve_bytes
+        if free_bytes < slab_bytes + self.reserve_bytes:
+            self._shed(True)
 
     def _find(self, arena: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
-        return self._arenas.find(arena, nbytes, size_class_of(nbytes), EXACT)
+        return self._arenas.find(arena, nbytes, self.size_class_of(nbytes), EXACT)
 
     def _find_anywhere(self, arena: cython.pointer, nbytes: int) -> cython.pointer:
-        return find(cython.address(arena.recent[size_class_of(nbytes)]), nbytes, EXACT)
+        return find(cython.address(arena.recent[self.size_class_of(nbytes)]), nbytes, EXACT)

@@ -10,6 +10,7 @@ cdef struct Slab:
     Range* first
     size_t live_ranges
     int size_class
+    bint initial       # asked for by the user, and so kept until memory runs out
     Slab* previous
     Slab* next
 
@@ -18,7 +19,6 @@ cdef struct SlabList:
     Slab* newest
     size_t nbytes
 
-cdef int size_class_of(size_t nbytes) noexcept nogil
 cdef void _append(SlabList* slabs, Slab* slab) noexcept nogil
 cdef void _unlink(SlabList* slabs, Slab* slab) noexcept nogil
 
@@ -29,6 +29,9 @@ cdef class Pool(Resource):
     cdef size_t _carved_bytes
     cdef size_t _promised_bytes
     cdef size_t slab_bytes
+    cdef size_t _large_bytes
+    cdef size_t _shared_slab_bytes
+    cdef size_t _initial_bytes
     cdef Arenas _arenas
     cdef SlabList _busy
     cdef SlabList _idle
@@ -41,7 +44,9 @@ cdef class Pool(Resource):
     cdef Block slab_of(self, Block* block) noexcept nogil
     cdef int size_for(self, size_t* nbytes) noexcept nogil
     cdef size_t slab_size_for(self, size_t nbytes, size_t held_bytes) noexcept nogil
-    cdef bint should_shed_for(self, size_t slab_bytes) noexcept nogil
+    cdef int size_class_of(self, size_t nbytes) noexcept nogil
+    cdef void make_way(self, Arena* arena, size_t slab_bytes) noexcept nogil
+    cdef bint _is_at_hand(self, Slab* slab, Arena* arena) noexcept nogil
     cdef void _step_out(self) noexcept nogil
     cdef void _step_in(self) noexcept nogil
     cdef Range* _find(self, Arena* arena, size_t nbytes, Search search) noexcept nogil

@@ -7,7 +7,7 @@ from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK
 from cython.cimports.memferry.memory import ranges
 from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena, bytes_in
 from cython.cimports.memferry.memory.pool import Slab
-from cython.cimports.memferry.memory.ranges import QUICK, THOROUGH, Range, Search, require
+from cython.cimports.memferry.memory.ranges import BEST, QUICK, THOROUGH, Range, Search, require
 from cython.cimports.memferry.memory.resource import ALIGNMENT, Block
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import back_off, now_ns, release_gil, restore_gil
@@ -15,18 +15,13 @@ from cython.cimports.memferry.system.threads import back_off, now_ns, release_gi
 from memferry.memory.arenas import Arenas
 from memferry.memory.resource import Resource
 from memferry.memory.stats import Stats
-from memferry.sizes import LARGEST, Size
+from memferry.sizes import LARGEST, MiB, Size
 
 SLAB_STEP_BYTES = cython.declare(cython.size_t, 2 << 20)  # a huge page, and the driver's granularity
-LARGE_BYTES = cython.declare(cython.size_t, 32 << 20)
-SHARED_SLAB_BYTES = cython.declare(cython.size_t, 64 << 20)  # the most for a slab of small blocks
+SPARE_ARENAS = cython.declare(cython.int, 16)
 FENCE_NS = cython.declare(int64_t, 50_000)  # ample for an idle device to pass a fence
 TRIM_PATIENCE_NS = cython.declare(int64_t, 100_000_000)
 FOREVER_NS = cython.declare(int64_t, 1 << 62)
-
-
-def size_class_of(nbytes: int) -> int:
-    return LARGE if nbytes > LARGE_BYTES else SMALL
 
 
 def _append(slabs: cython.pointer, slab: cython.pointer) -> None:
@@ -57,13 +52,14 @@ def _unlink(slabs: cython.pointer, slab: cython.pointer) -> None:
 class Pool(Resource):
     """Keeps memory from `upstream` for reuse, in stream order. Allocating and freeing take constant time.
 
-    It reserves `initial_bytes` at once and never more than `max_bytes`. Beyond `max_idle_bytes` of idle
-    memory, slabs with no live buffer go back upstream; by default they stay until `trim`.
+    It reserves `initial_bytes` at once and never more than `max_bytes`. Slabs with no live buffer go back
+    upstream while they hold more than `max_idle_bytes`, on top of the initial bytes.
     """
 
     slab_bytes: int  # if set, slabs have this size wherever the upstream grants it
     _busy: cython.struct
     _idle: cython.struct
+    _initial_bytes: int
     _carved_bytes: int
     _promised_bytes: int  # being fetched, and so counted against the cap
     _unlocked_callers: int
@@ -80,8 +76,12 @@ class Pool(Resource):
         self.wrap(upstream)
         self.pads, self.reclaims = True, False
         self._arenas = Arenas(self.backend)
+        self._arena_limit = SPARE_ARENAS
         self._max_bytes = LARGEST if max_bytes is None else self.size_of(max_bytes)
         self._max_idle_bytes = LARGEST if max_idle_bytes is None else self.size_of(max_idle_bytes)
+        # Larger requests get slabs of their own. Device slabs are cheap to trade, so there they are finer.
+        self._large_bytes = 2 * MiB if self.memory_kind == DEVICE else 32 * MiB
+        self._shared_slab_bytes = 8 * MiB if self.memory_kind == DEVICE else 64 * MiB
         initial = self.size_of(initial_bytes)
         if initial > self._max_bytes:
             raise ValueError(f"initial_bytes ({initial:,}) is more than max_bytes ({self._max_bytes:,})")
@@ -89,8 +89,9 @@ class Pool(Resource):
             self.slab_bytes = min(
                 native.round_up(initial, ALIGNMENT), self._max_bytes // ALIGNMENT * ALIGNMENT
             )
-            self.allocate(self.slab_bytes).close()
-            self.slab_bytes = 0
+            with self.allocate(self.slab_bytes):
+                self._busy.oldest.initial = True
+                self._initial_bytes, self.slab_bytes = self.slab_bytes, 0
             self.tally.peak_bytes = self.tally.total_buffers = 0
 
     def __dealloc__(self) -> None:
@@ -122,13 +123,42 @@ class Pool(Resource):
     def slab_size_for(self, nbytes: int, held_bytes: int) -> int:
         if self.slab_bytes:
             return max(nbytes, self.slab_bytes)
-        if nbytes <= LARGE_BYTES:
-            nbytes = max(nbytes, min(held_bytes // 8, SHARED_SLAB_BYTES, self._max_idle_bytes // 4))
+        if nbytes <= self._large_bytes:
+            nbytes = max(nbytes, min(held_bytes // 8, self._shared_slab_bytes, self._max_idle_bytes // 4))
         return native.round_up(nbytes, SLAB_STEP_BYTES)
 
-    def should_shed_for(self, slab_bytes: int) -> bool:
-        """Whether to release the idle slabs before fetching one. The mutex may be dropped meanwhile."""
-        return False
+    def size_class_of(self, nbytes: int) -> int:
+        return LARGE if nbytes > self._large_bytes else SMALL
+
+    def make_way(self, arena: cython.pointer, slab_bytes: int) -> None:
+        """Release idle slabs before fetching one. The mutex may be dropped meanwhile.
+
+        A device pool trades its smallest idle slabs for the new one rather than reach a new peak. A
+        training that repeats its steps soon has a set of slabs that needs no more trading.
+        """
+        while (
+            self.memory_kind == DEVICE
+            and self.tally.reserved_bytes + slab_bytes > self.tally.peak_reserved_bytes
+        ):
+            smallest = cython.cast(cython.pointer[Slab], cython.NULL)
+            slab = self._idle.oldest
+            while slab:
+                if (not smallest or slab.block.nbytes < smallest.block.nbytes) and self._is_at_hand(
+                    slab, arena
+                ):
+                    smallest = slab
+                    if slab.block.nbytes <= SLAB_STEP_BYTES:
+                        break
+                slab = slab.next
+            if not smallest or not self._release(smallest):
+                return
+
+    def _is_at_hand(self, slab: cython.pointer, arena: cython.pointer) -> bool:
+        """Whether an idle slab waits for no other stream."""
+        item = slab.first
+        while item and (item.list.holder == arena or item.list.holder == self._arenas.clean):
+            item = item.after
+        return not item and not slab.initial
 
     def take(self, block: cython.pointer, stream: cython.pointer) -> int:
         nbytes = cython.declare(cython.size_t, block.nbytes)
@@ -143,7 +173,7 @@ class Pool(Resource):
             self._await_parked(FENCE_NS)
             self._shed(False)
         arena = self._arenas.of(stream)
-        item = self._find(arena, nbytes, QUICK)
+        item = self._find(arena, nbytes, BEST if nbytes > self._large_bytes else QUICK)
         if not item:
             status = self._search(arena, nbytes, stream, cython.address(item))
         if status == OK:
@@ -173,7 +203,7 @@ class Pool(Resource):
             _unlink(cython.address(self._busy), slab)
             _append(cython.address(self._idle), slab)
             # A slab that can never be kept goes first, instead of pushing all the others out.
-            if slab.block.nbytes > self._max_idle_bytes:
+            if slab.block.nbytes > self._max_idle_bytes and not slab.initial:
                 self._release(slab)
         if self._holds_too_much():
             self._shed(False)
@@ -189,7 +219,7 @@ class Pool(Resource):
         self._unlocked_callers -= 1
 
     def _find(self, arena: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
-        item = self._arenas.find(arena, nbytes, LARGE, search) if nbytes > LARGE_BYTES else cython.NULL
+        item = self._arenas.find(arena, nbytes, LARGE, search) if nbytes > self._large_bytes else cython.NULL
         return item if item else self._arenas.find(arena, nbytes, SMALL, search)
 
     def _find_anywhere(self, arena: cython.pointer, nbytes: int) -> cython.pointer:
@@ -201,7 +231,7 @@ class Pool(Resource):
     ) -> int:
         """The slow path, from the cheapest remedy to the dearest."""
         self._arenas.settle(arena)
-        found[0] = self._find(arena, nbytes, THOROUGH if nbytes > LARGE_BYTES else QUICK)
+        found[0] = self._find(arena, nbytes, THOROUGH if nbytes > self._large_bytes else QUICK)
         if not found[0] and bytes_in(self._arenas.parked) >= nbytes:
             # A busy device gets a fraction of the time that growing would take.
             self._await_parked(min(FENCE_NS + nbytes // 256, 5_000_000))
@@ -226,13 +256,13 @@ class Pool(Resource):
 
     def _grow(self, arena: cython.pointer, nbytes: int, stream: cython.pointer, found: cython.pointer) -> int:
         wanted = self.slab_size_for(nbytes, self.tally.reserved_bytes)
-        if self._idle.nbytes and self.should_shed_for(wanted):
-            self._shed(True)
+        if self._idle.nbytes:
+            self.make_way(arena, wanted)
         held_bytes = self.tally.reserved_bytes + self._promised_bytes
         room = (self._max_bytes - min(held_bytes, self._max_bytes)) // ALIGNMENT * ALIGNMENT
         if room < nbytes:
             return AT_CAP
-        size_class = size_class_of(0 if self.slab_bytes else nbytes)
+        size_class = self.size_class_of(0 if self.slab_bytes else nbytes)
         status = self._add_slab(arena, min(wanted, room), size_class, stream, found)
         if status in (NO_MEMORY, AT_CAP) and wanted > nbytes:
             return self._add_slab(arena, nbytes, size_class, stream, found)
@@ -286,11 +316,7 @@ class Pool(Resource):
                 self._step_in()
 
     def _holds_too_much(self) -> bool:
-        # Gaps between live blocks cannot be released, and should not cost the pool its last spare slab.
-        return (
-            self.tally.reserved_bytes - self._carved_bytes > self._max_idle_bytes
-            and self._idle.nbytes > self._max_idle_bytes // 4
-        )
+        return self._idle.nbytes > self._max_idle_bytes + self._initial_bytes
 
     def _shed(self, everything: bool) -> int:
         """Release idle slabs, the longest idle first."""
@@ -298,7 +324,7 @@ class Pool(Resource):
         slab = self._idle.oldest
         while slab and (everything or self._holds_too_much()):
             nbytes = slab.block.nbytes
-            if self._release(slab):
+            if (everything or not slab.initial) and self._release(slab):
                 released_bytes += nbytes
                 slab = self._idle.oldest  # the list may have changed while the mutex was dropped
             else:
@@ -329,6 +355,8 @@ class Pool(Resource):
             ranges.remove(item)
             free(item)
         _unlink(cython.address(self._idle), slab)
+        if slab.initial:
+            self._initial_bytes = 0
         free(slab)
         self.tally.reserved_bytes -= block.nbytes
         self._step_out()
@@ -343,7 +371,7 @@ class Pool(Resource):
         if not self._unlocked_callers:
             self._arenas.settle(cython.NULL)
             chain = self._arenas.detach_empty()
-            self._arena_limit = 2 * self._arenas.count + 16
+            self._arena_limit = 2 * self._arenas.count + SPARE_ARENAS
         native.unlock(cython.address(self.mutex))
         self._arenas.discard(chain)
 

@@ -7,6 +7,7 @@ cdef enum:
 
 cdef enum Search:
     QUICK       # constant time; may miss a range that is under 3% larger
+    BEST        # the closest of a bounded number of candidates
     THOROUGH
     EXACT
 
@@ -31,6 +32,7 @@ cdef struct FreeList:
 
 cdef int _bin_of(size_t nbytes) noexcept nogil
 cdef Range* _first_from(FreeList* free, int bin) noexcept nogil
+cdef Range* _closest(Range* item, size_t nbytes) noexcept nogil
 cdef void insert(FreeList* free, Range* item) noexcept nogil
 cdef void remove(Range* item) noexcept nogil
 cdef Range* find(FreeList* free, size_t nbytes, Search search) noexcept nogil

@@ -8,7 +8,7 @@ import cython
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free as free_node
 from cython.cimports.libc.stdlib import malloc
-from cython.cimports.memferry.memory.ranges import EXACT, LEVELS, QUICK, STEP_BITS, STEPS, Range, Search
+from cython.cimports.memferry.memory.ranges import BEST, EXACT, LEVELS, QUICK, STEP_BITS, STEPS, Range, Search
 from cython.cimports.memferry.system.native import leading_zeros, trailing_zeros
 
 
@@ -29,6 +29,20 @@ def _first_from(free: cython.pointer, bin: int) -> cython.pointer:
         level = trailing_zeros(levels)
         steps = free.steps_used[level]
     return free.bins[level * STEPS + trailing_zeros(steps)]
+
+
+def _closest(item: cython.pointer, nbytes: int) -> cython.pointer:
+    """Among equals the lowest wins: a fixed order fills the same slabs each time and leaves the rest idle."""
+    best = cython.declare(cython.pointer[Range], cython.NULL)
+    for _ in range(16):
+        if not item:
+            break
+        if item.nbytes >= nbytes and (
+            not best or item.nbytes < best.nbytes or (item.nbytes == best.nbytes and item.start < best.start)
+        ):
+            best = item
+        item = item.next_free
+    return best
 
 
 def insert(free: cython.pointer, item: cython.pointer) -> None:
@@ -67,6 +81,9 @@ def find(free: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
         return cython.NULL
     bin = _bin_of(nbytes)
     item = free.bins[bin]
+    if search == BEST:
+        item = _closest(item, nbytes)
+        return item if item else _closest(_first_from(free, bin + 1), nbytes)
     while search != QUICK and item and (item.nbytes != nbytes if search == EXACT else item.nbytes < nbytes):
         item = item.next_free
     return item if search == EXACT or (item and item.nbytes >= nbytes) else _first_from(free, bin + 1)

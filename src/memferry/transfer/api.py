@@ -36,7 +36,7 @@ def to_device(
     source = cython.declare(View)
     maker = cython.declare(Framework)
     total_bytes = cython.declare(cython.size_t, 0)
-    place = discovery.device(stream.device if device is None and isinstance(stream, Stream) else device)
+    place = discovery.device_for(device, stream)
     named = cython.declare(Stream, None if stream is None else place.as_stream(stream))
     chosen = lookup.by_name(framework)
     sources: list[View] = []

@@ -28,6 +28,8 @@ cdef class Cargo:
     cdef bint staged
     cdef size_t nbytes
     cdef list pairs
+    cdef list _target_lows
+    cdef list _target_reaches
     cdef Span* _spans
     cdef Segment* _segments
     cdef size_t _span_count

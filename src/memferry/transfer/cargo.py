@@ -1,5 +1,8 @@
 """What one job moves: any number of arrays, laid end to end as a single stream of bytes."""
 
+from bisect import bisect_left
+from itertools import accumulate
+
 import cython
 from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.stdlib import calloc, free
@@ -40,6 +43,8 @@ class Cargo:
     pairs: list[tuple[View, View]]
     _backend: Backend
     _peer: Backend | None  # the far ends' device, if it is another one
+    _target_lows: list[int] | None
+    _target_reaches: list[int]  # the highest end of the targets up to each one
     _span_count: int
     _segment_count: int
     _next_span: int
@@ -169,9 +174,10 @@ class Cargo:
         return OK
 
     def writes_to(self, view: View) -> bool:
-        target = cython.declare(View)
-        for pair in self.pairs:
-            target = cython.cast(tuple, pair)[self.direction == DOWN]
-            if target.low < view.high and view.low < target.high:
-                return True
-        return False
+        if self._target_lows is None:
+            targets = [pair[self.direction == DOWN] for pair in self.pairs]
+            extents = sorted([(target.low, target.high) for target in targets])
+            self._target_reaches = list(accumulate([high for _, high in extents], max))
+            self._target_lows = [low for low, _ in extents]
+        before = bisect_left(self._target_lows, view.high)
+        return before > 0 and self._target_reaches[before - 1] > view.low

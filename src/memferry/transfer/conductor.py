@@ -138,6 +138,7 @@ def _let_go_of(adopted: cython.p_void) -> cython.p_void:
 
 def _let_go_of_finished() -> None:
     for job in list(_in_flight):
+        cython.cast(Job, job).catch_up()
         if cython.cast(Job, job).finished:
             let_go(job)
 

@@ -45,6 +45,8 @@ cdef class Job(Task):
     cdef uint32_t _last_flag
     cdef bint _committed
     cdef bint _sealed
+    cdef bint _starved
+    cdef bint _unpinnable
     cdef uint32_t _stage
     cdef int64_t _checked_ns
     cdef int _generation
@@ -71,6 +73,8 @@ cdef class Job(Task):
     cdef void _close(self, int status) noexcept nogil
     cdef bint _has_reached(self, Goal goal) noexcept nogil
     cdef bint advance(self, Goal goal, bint helping) noexcept nogil
+    cdef void catch_up(self) noexcept
+    cdef bint _advance_and_unlock(self, Goal goal, bint helping) noexcept nogil
     cdef int _check_health(self) noexcept nogil
     cdef bint _pursue(self, Goal goal) noexcept nogil
     cdef int drive(self, Goal goal) except -1

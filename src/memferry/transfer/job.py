@@ -25,11 +25,12 @@ from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.pages import HUGE_PAGE_BYTES, PAGE_BYTES
 from cython.cimports.memferry.system.threads import PATIENCE_NS, back_off, now_ns
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP
-from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, RETIRED, SEALED, Goal
+from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED, SEALED, Goal
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES, staging_for
 
 from memferry.backends.base import Backend
 from memferry.backends.device import Stream
+from memferry.errors import report_slow_path
 from memferry.system.lanes import Task
 from memferry.transfer.cargo import Cargo
 from memferry.transfer.staging import Staging
@@ -108,6 +109,8 @@ class Job(Task):
     _last_flag: int
     _committed: bool  # the stream waits for the lanes, so the job cannot be given up
     _sealed: bool
+    _starved: bool
+    _unpinnable: bool
     _stage: int  # the furthest goal reached, for threads that do not hold the mutex
     _checked_ns: int
     _generation: int
@@ -172,8 +175,10 @@ class Job(Task):
                 self._cut(self._chunk_bytes, self._slots // 2)
             elif status != AT_CAP and bulk:
                 bulk = False
+                self._unpinnable = True
                 self._cut(SMALL_BYTES // 8, 8)
             else:
+                self._starved = True
                 return NOT_READY if status == AT_CAP else status
         self._flags = cython.cast(cython.pointer[uint32_t], self._reservation.block.address)
         self._ring = cython.cast(cython.p_char, self._flags) + flag_bytes
@@ -334,6 +339,15 @@ class Job(Task):
         """Do what can be done now, unless another thread is at it. True if something moved."""
         if native.lock_is_taken(cython.address(self._mutex)):
             return False
+        return self._advance_and_unlock(goal, helping)
+
+    def catch_up(self) -> None:
+        """Close the job if the device is done with it, even while another thread is looking at it."""
+        with cython.nogil:
+            native.lock(cython.address(self._mutex))
+            self._advance_and_unlock(NUDGED, False)
+
+    def _advance_and_unlock(self, goal: Goal, helping: bool) -> bool:
         progress = self._submitted + self._moved
         helped = cython.declare(cython.bint, False)
         if not self.finished:
@@ -390,11 +404,17 @@ class Job(Task):
                 reached = self._pursue(goal)
             if not reached:
                 PyErr_CheckSignals()
+        if self._starved:
+            report_slow_path(
+                "staging memory was used up, so a call waited for earlier transfers or its stream"
+            )
+        if self._unpinnable:
+            report_slow_path("the system pins no more memory, so bulk transfers use a small ring", warn=True)
         return self.backend.check(self.status, "transfer")
 
     def join(self, stream: Stream) -> int:
         """Hold later work on `stream` behind the job."""
-        if stream.device.kind != self.cargo.device.kind:
+        if not self.end or stream.device.kind != self.cargo.device.kind:  # an interrupted call has no event
             return self.drive(FINISHED)
         self.drive(SEALED)
         if self.finished or (stream.backend is self.backend and stream.ref.id == self.free_stream.ref.id):

@@ -18,6 +18,7 @@ from cython.cimports.memferry.transfer import conductor
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP, Direction, new_cargo
 from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED
 from cython.cimports.memferry.transfer.route import new_precedence
+from cython.cimports.memferry.transfer.staging import SMALL_BYTES
 
 from memferry.arrays.frameworks.base import BYTE, Framework
 from memferry.arrays.view import View
@@ -55,7 +56,9 @@ class Plan:
         """The caller's `stream=`, which is taken to be on `device` unless it knows its own."""
         if self._named is None and self._stream is not None:
             own = isinstance(self._stream, Stream)
-            self._named = self._stream if own else discovery.device(device).as_stream(self._stream)
+            self._named = (
+                self._stream if own else discovery.device_for(device, self._stream).as_stream(self._stream)
+            )
         return self._named
 
     def add(self, dst: View, src: View) -> int:
@@ -97,8 +100,8 @@ class Plan:
             reachable = pinned and far.high <= region.start + region.nbytes
             direct = reachable and far.swap_unit == near.swap_unit and far.is_laid_out_like(near)
             route = self._route(device, DOWN if near is src else UP, not direct, None)
-        route.before.add_users_of(near)
-        written = route.before.add_users_of(far)
+        route.before.add_users_of(near, self._stream is None)
+        written = route.before.add_users_of(far, self._stream is None)
         if pinned and not far.fresh:
             # Other libraries' copies to and from pinned memory run in stream order.
             route.before.add_stream(cython.cast(Framework, far.framework).current_stream(device))
@@ -131,14 +134,14 @@ class Plan:
 
     def _users_of(self, view: View) -> Precedence:
         before = new_precedence()
-        before.add_users_of(view)
+        before.add_users_of(view, self._stream is None)
         before.add_stream(self.named_stream(view.device))
         return before
 
     def _as_host(self, view: View) -> View:
         """A CPU device's array as host memory, for a device of another kind."""
         before = new_precedence()
-        before.add_users_of(view)
+        before.add_users_of(view, self._stream is None)
         before.wait()
         host = view.part(view.address, view.shape, view.strides, view.dtype)
         host.device = host.stream = None
@@ -199,6 +202,8 @@ class Plan:
         cargo = route.cargo
         named = self.named_stream(cargo.device)
         leaves_early = self._blocking and self.may_leave_early and cargo.direction == UP and cargo.staged
+        # The one stream that the job runs on must be the one that every result is used on.
+        leaves_early = leaves_early and len(route.before.streams) == 1
         if leaves_early and route.put(named):
             return 0
         job = route.make_job(named, self._blocking)
@@ -209,7 +214,7 @@ class Plan:
                     job.join(named)
                 conductor.adopt(job)
                 self.jobs.append(job)
-            elif leaves_early and job.free_stream is job.held_stream:
+            elif leaves_early and job.free_stream is job.held_stream and cargo.nbytes <= SMALL_BYTES:
                 job.drive(RETIRED)
             else:
                 job.drive(FINISHED)
@@ -221,17 +226,21 @@ class Plan:
         return 0
 
     def _copy_on_host(self, dst: View, src: View) -> int:
+        before = new_precedence()
         for view in (dst, src):
-            before = self._users_of(view)
+            before.add_users_of(view, False)
             before.add_stream(_stream_of_pinned(view))
-            before.wait()
+        # As for an upload, a new array that is filled from pageable memory does not concern the stream.
+        if before.streams or not dst.fresh:
+            before.add_stream(self.named_stream(None))
+        before.wait()
         np.copyto(dst.as_numpy(), src.as_numpy())
         return 0
 
     def _assign(self, dst: View, packed: View) -> int:
         """Spread a filled, dense array over `dst`, and follow that with an empty job that marks the end."""
         before = self._users_of(dst)
-        before.add_users_of(packed)
+        before.add_users_of(packed, False)
         before.impose_on(dst.stream)
         cython.cast(Framework, dst.framework).assign(dst.owner, packed.owner)
         route = cython.declare(Route, Route.__new__(Route))

@@ -13,7 +13,7 @@ cdef class Precedence:
 
     cdef int add_stream(self, Stream stream) except -1
     cdef bint has(self, Stream stream) except -1
-    cdef bint add_users_of(self, View view) except -1
+    cdef bint add_users_of(self, View view, bint unknown_too) except -1
     cdef int impose_on(self, Stream stream) except -1
     cdef int wait(self) except -1
 

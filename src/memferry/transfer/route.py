@@ -41,12 +41,17 @@ class Precedence:
             self.streams.append(stream)
         return 0
 
-    def add_users_of(self, view: View) -> bool:
-        """Come after whatever may still use an array. True if one of our jobs is writing it."""
+    def add_users_of(self, view: View, unknown_too: bool) -> bool:
+        """Come after whatever may still use an array. True if one of our jobs is writing it.
+
+        With `unknown_too`, an array that was used on a stream that we could not keep waits for them all.
+        """
         self.add_stream(view.stream)
-        if view.device is not None and view.buffer is not None and view.buffer._other_streams is not None:
-            for stream in view.buffer._other_streams:
+        if view.device is not None and view.buffer is not None:
+            for stream in view.buffer._other_streams or ():
                 self.add_stream(stream)
+            if unknown_too and view.buffer.block.untracked and not view.fresh:
+                self.add_stream(view.device.behind_everything())
         writers = None if view.fresh else jobs_writing(view)
         if writers:
             self.jobs = list(dict.fromkeys((self.jobs or []) + writers))
@@ -114,7 +119,9 @@ class Route:
         else:
             first = cython.declare(Stream, self.before.streams[0])
             purpose = (cargo.direction, cargo.nbytes <= SMALL_BYTES)
-            held = cargo.device.companion((purpose, first.ref.id))
+            # Only jobs that wait for the same things may hold each other up.
+            awaited = tuple([cython.cast(Stream, earlier).ref.id for earlier in self.before.streams])
+            held = cargo.device.companion((purpose, awaited, object() if self.before.jobs else None))
             job = new_job(cargo, cargo.device.companion(purpose), held)
             if len(self.before.streams) > 1 or self.before.jobs:
                 self.before.impose_on(held)

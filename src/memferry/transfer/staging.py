@@ -1,10 +1,10 @@
-"""The pinned memory that transfers pass through: at most 254 MiB for each device, pinned on first use."""
+"""The pinned memory that transfers pass through: at most 252 MiB for each device, pinned on first use."""
 
 import os
 
 import cython
 from cython.cimports.libc.stdlib import calloc, free
-from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, NOT_READY
+from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, NOT_READY, OK
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer.staging import Reservation
 
@@ -12,7 +12,7 @@ from memferry.backends.device import Device
 from memferry.memory.pool import Pool
 from memferry.memory.resource import before_trim, trimmable
 from memferry.memory.sources import PinnedMemory
-from memferry.sizes import MiB
+from memferry.sizes import KiB, MiB
 
 _by_device = cython.declare(dict, {})
 
@@ -27,64 +27,55 @@ def _fixed_pool(device: Device, slab_bytes: int, slabs: int) -> Pool:
 
 
 class Staging:
-    small: Pool
-    bulk: Pool
-    _blockable_bytes: list[int]
+    pools: tuple[Pool, ...]  # small, small and blockable, bulk, bulk and blockable
+    _pools: list[cython.p_void]
     _oldest_retired: cython.pointer
     _newest_retired: cython.pointer
     _mutex: native.pthread_mutex_t
 
     def __init__(self, device: Device) -> None:
         self._backend = cython.cast(Device, device).started()
-        self.small = _fixed_pool(device, 8 * MiB, 7)
-        self.bulk = _fixed_pool(device, 66 * MiB, 3)
+        # A slab holds two of the largest small jobs, or the largest ring, with their flags.
+        small_bytes, bulk_bytes = 8 * MiB + 64 * KiB, 65 * MiB
+        shapes = ((small_bytes, 3), (small_bytes, 4), (bulk_bytes, 1), (bulk_bytes, 2))
+        self.pools = tuple([_fixed_pool(device, slab_bytes, slabs) for slab_bytes, slabs in shapes])
+        for index, pool in enumerate(self.pools):
+            self._pools[index] = cython.cast(cython.p_void, pool)
+
+    def peak_bytes(self) -> int:
+        return sum([pool.stats().peak_reserved_bytes for pool in self.pools])
 
     def reserve(self, nbytes: int, bulk: bool, blockable: bool, result: cython.pointer) -> int:
         """AT_CAP means that the memory will come free; any other failure, that it cannot be had.
 
         Work that is `blockable` is queued behind a user's stream, which may stand still for any length
-        of time. All such work together gets two thirds of the memory at most.
+        of time. It is kept to pools of its own, which other work may use too.
         """
         reservation = cython.cast(cython.pointer[Reservation], calloc(1, cython.sizeof(Reservation)))
         if not reservation:
             return NO_MEMORY
         reservation.block.nbytes = nbytes
-        reservation.bulk = bulk
-        reservation.blockable = blockable
-        status = self._try(reservation)
+        status = self._try(reservation, 2 * bulk + blockable)
         if status:
             self.reap(True)
-            status = self._try(reservation)
+            second = self._try(reservation, 2 * bulk + 1)
+            # A blockable job that cannot be served may wait for its stream and then ask as any other.
+            status = second if second in (OK, AT_CAP) else AT_CAP if blockable else status
         if status:
             free(reservation)
         else:
             result[0] = reservation
         return status
 
-    def _try(self, reservation: cython.pointer) -> int:
-        pool = (
-            cython.cast(cython.p_void, self.bulk)
-            if reservation.bulk
-            else cython.cast(cython.p_void, self.small)
-        )
-        counted = cython.address(self._blockable_bytes[reservation.bulk])
-        nbytes = reservation.block.nbytes if reservation.blockable else 0
-        status = cython.declare(cython.int, AT_CAP)
-        if native.add64(counted, nbytes) <= cython.cast(Pool, pool)._max_bytes * 2 // 3 or not nbytes:
-            status = cython.cast(Pool, pool).take(cython.address(reservation.block), cython.NULL)
-        if status:
-            native.add64(counted, -nbytes)
+    def _try(self, reservation: cython.pointer, index: int) -> int:
+        reservation.pool = self._pools[index]
+        status = cython.cast(Pool, reservation.pool).take(cython.address(reservation.block), cython.NULL)
         # If the system pins no more, what we have already is all there is to wait for.
-        return AT_CAP if status and cython.cast(Pool, pool).tally.live_buffers else status
+        return AT_CAP if status and cython.cast(Pool, reservation.pool).tally.live_buffers else status
 
     def release(self, reservation: cython.pointer) -> None:
         """Take back a block that neither the device nor a lane uses."""
-        if reservation.blockable:
-            native.add64(cython.address(self._blockable_bytes[reservation.bulk]), -reservation.block.nbytes)
-        if reservation.bulk:
-            self.bulk.give(cython.address(reservation.block), cython.NULL)
-        else:
-            self.small.give(cython.address(reservation.block), cython.NULL)
+        cython.cast(Pool, reservation.pool).give(cython.address(reservation.block), cython.NULL)
         if reservation.event:
             self._backend.destroy_event(reservation.event)
         free(reservation)
@@ -137,11 +128,20 @@ def _reap_all() -> None:
         cython.cast(Staging, staging).reap(True)
 
 
+def _forget_slabs(pool: Pool, slab: cython.pointer) -> None:
+    while slab:
+        pool.backend.unpin(slab.block.address)
+        slab = slab.next
+
+
 def _abandon_parent_memory() -> None:
     """A forked child has none of it mapped, and must not unmap what comes to lie at those addresses."""
     for staging in _by_device.values():
         native.keep_object(cython.cast(cython.p_void, staging))
-        trimmable.difference_update((staging.small, staging.bulk))
+        trimmable.difference_update(staging.pools)
+        for pool in staging.pools:
+            _forget_slabs(pool, cython.cast(Pool, pool)._busy.oldest)
+            _forget_slabs(pool, cython.cast(Pool, pool)._idle.oldest)
     _by_device.clear()
 
 

@@ -104,6 +104,7 @@ def _allocate(
     view.fresh = True
     view.slack_bytes = round_up(view.nbytes, ALIGNMENT) - view.nbytes if resource.pads else 0
     view.attach(buffer)
+    view.stream = stream  # the buffer may hold a stand-in, but during this call the stream itself is valid
     return view
 
 

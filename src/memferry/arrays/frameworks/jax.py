@@ -23,7 +23,7 @@ class Jax(Framework):
         devices = array.devices()
         if all(device.platform == "cpu" for device in devices):
             view = of_numpy(np.asarray(array))
-        elif len(devices) == 1 and dlpack.supports(array.dtype):
+        elif len(devices) == 1 and dlpack.code_of(array.dtype):
             view = read_dlpack(array)
         else:
             report_slow_path("a JAX array that is sharded, or has no DLPack type, is fetched by JAX itself")
@@ -35,7 +35,7 @@ class Jax(Framework):
         return row_major_strides(source.shape, source.itemsize)
 
     def check(self, dtype: Any, device: Device | None) -> int:
-        if not dlpack.supports(dtype):
+        if not dlpack.code_of(dtype):
             raise TypeError(f"JAX cannot take arrays of dtype {dtype} without a copy")
         if (narrow := self._jax.dtypes.canonicalize_dtype(dtype)) != dtype:
             raise TypeError(

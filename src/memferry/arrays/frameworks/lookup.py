@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import cython
@@ -53,7 +54,7 @@ def _recognise(value: Any) -> Framework | None:
     for name, (array_class, _) in _LIBRARIES.items():
         if isinstance(value, getattr(sys.modules.get(name), array_class, ())):
             return _by_type.setdefault(kind, by_name(name))
-    if isinstance(value, type):
+    if isinstance(value, (type, dict, list, tuple, Mapping)):
         return None
     for protocol in PROTOCOLS:
         if hasattr(value, protocol):

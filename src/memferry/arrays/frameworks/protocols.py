@@ -1,4 +1,4 @@
-"""Any other array: DLPack, `__cuda_array_interface__`, `__array_interface__` or the buffer protocol."""
+"""Any other array: DLPack, `__cuda_array_interface__`, NumPy's protocols or the buffer one."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View, describe, of_numpy
 from memferry.backends import discovery
 
-PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array__")
 
 
 class Protocols(Framework):
@@ -18,11 +18,10 @@ class Protocols(Framework):
             return read_dlpack(array)
         if hasattr(array, "__cuda_array_interface__"):
             return _read_cuda_interface(array)
-        return of_numpy(
-            np.asarray(
-                memoryview(array) if isinstance(array, bytes) and not isinstance(array, np.generic) else array
-            )
-        )
+        is_bytes = isinstance(array, bytes) and not isinstance(array, np.generic)
+        view = of_numpy(np.asarray(memoryview(array) if is_bytes else array))
+        view.readonly |= hasattr(array, "__array__")  # which may have made a copy
+        return view
 
 
 def read_dlpack(array: Any) -> View:

@@ -106,7 +106,7 @@ class Torch(Framework):
 
     def wrap_host(self, array: Any) -> Any:
         dtype = array.dtype
-        if dtype.isbuiltin == 1:
+        if dtype.isbuiltin != 2 and dtype.kind != "V":  # 2 marks the types of ml_dtypes
             return self._torch.from_numpy(array)
         return self._torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(to_torch(dtype))
 

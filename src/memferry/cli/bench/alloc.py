@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
+from memferry.cli.bench import toolkit
 from memferry.cli.bench.measure import (
     Case,
     Contender,
@@ -23,6 +24,7 @@ from memferry.cli.bench.measure import (
     require_equal,
 )
 from memferry.cli.bench.peers import cuda_driver
+from memferry.memory.recipes import POOL_TYPES, parse
 from memferry.sizes import GiB, KiB, MiB, format_size
 
 STEPS = 20_000
@@ -33,12 +35,17 @@ Player = Callable[[Script], None]
 
 
 def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
-    return {
+    found: dict[str, Case] = {
         "device blocks": partial(blocks, device, "device", largest_bytes),
         "pinned blocks": partial(blocks, device, "pinned", largest_bytes),
         "pinning": partial(pinning, device, largest_bytes),
         "import": import_time,
+        "adaptors": partial(adaptors, device, largest_bytes),
+        "NumPy": partial(toolkit.numpy_arrays, largest_bytes),
     }
+    if torch := gpu_torch(device):
+        found["waste"] = partial(toolkit.waste, torch, device)
+    return found
 
 
 def _scripts(largest_bytes: int) -> dict[str, Script]:
@@ -96,8 +103,9 @@ def _peers(device: mf.Device, kind: str) -> dict[str, Player]:
 
 
 def _seconds_per_step(players: dict[str, Player], script: Script) -> dict[str, float]:
-    times = race({name: Contender(play, lambda: script) for name, play in players.items()})
-    return {name: seconds / len(script) for name, seconds in times.items()}
+    return race(
+        {name: Contender(play, lambda: script, repeats=len(script)) for name, play in players.items()}
+    )
 
 
 def _check_blocks(resource: mf.Resource, script: Script) -> None:
@@ -123,6 +131,11 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
         times = _seconds_per_step({"ours": _dropping(resource.allocate), **peers}, script)
         ours = times.pop("ours")
         yield from against_fastest(case, ours, times, 2 if on_gpu else None)
+        for recipe in list(POOL_TYPES)[1:] if kind == "device" else ():
+            other = parse(kind, recipe).build(device)
+            seconds = _seconds_per_step({"ours": _dropping(other.allocate)}, script)["ours"]
+            _check_blocks(other, script)
+            yield from against_fastest(f"{case}, {recipe}", seconds, times, 2 if on_gpu else None)
         if kind == "pinned":
             seen = _seconds_per_step({"ours": _dropping(with_address)}, script)["ours"]
             yield from against_fastest(f"{case}, address read", seen, times, None)
@@ -132,6 +145,22 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
         _check_blocks(resource, script)
         yield Row(f"{case}, {len(crowd):,} live", "s", crowded, "with few live", ours, 0.5)
         del crowd
+
+
+def adaptors(device: mf.Device, largest_bytes: int) -> Iterator[Row]:
+    pool = mf.Pool(mf.DriverPool(device))
+    stacks = {"bare": pool, "Limit": mf.Limit(pool, "100%"), "Statistics": mf.Statistics(pool)}
+    players = {name: _dropping(stack.allocate) for name, stack in stacks.items()}
+    times = _seconds_per_step(players, _scripts(largest_bytes)["same size"])
+    for name in ("Limit", "Statistics"):
+        yield Row(
+            f"{name} adds to an allocation and its free",
+            "s",
+            max(times[name] - times["bare"], 1e-9),
+            "limit",
+            100e-9,
+            1,
+        )
 
 
 def pinning(device: mf.Device, nbytes: int) -> Iterator[Row]:

@@ -5,20 +5,35 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 
 import memferry as mf
+from memferry.sizes import format_size
 
 ROUNDS = 3
 ROUND_S = 0.03
 
 
+class Result(Protocol):
+    """A line of a benchmark's table."""
+
+    COLUMNS: ClassVar[tuple[str, ...]]
+    CAPTION: ClassVar[str]
+
+    def cells(self) -> list[str]: ...
+
+    def as_json(self) -> dict[str, Any]: ...
+
+
 @dataclass(frozen=True)
 class Row:
-    """One comparison. A ratio above 1 is in memferry's favour."""
+    """One comparison."""
+
+    COLUMNS: ClassVar[tuple[str, ...]] = ("Case", "memferry", "Against", "Its figure", "Ratio", "Target")
+    CAPTION: ClassVar[str] = "A ratio above 1 is in memferry's favour."
 
     case: str
     unit: Literal["s", "B", "/s"]
@@ -30,14 +45,35 @@ class Row:
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.theirs if self.unit == "/s" else self.theirs / self.ours
+        return self.ours / self.theirs if self.unit == "/s" else self.theirs / max(self.ours, 1e-12)
 
     @property
     def met(self) -> bool | None:
         return None if self.target is None else self.ratio >= self.target
 
+    def cells(self) -> list[str]:
+        verdict = (
+            "" if self.target is None else f"{self.target:.3g} {'[green]met' if self.met else '[red]missed'}"
+        )
+        ours, theirs = figure(self.ours, self.unit), figure(self.theirs, self.unit)
+        return [self.case, ours, self.against, theirs, f"{self.ratio:.2f}", verdict]
 
-Case = Callable[[], Iterable[Row]]
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "ratio": self.ratio, "met": self.met}
+
+
+Case = Callable[[], Iterable[Result]]
+
+
+def figure(value: float, unit: str) -> str:
+    if unit == "B":
+        return format_size(int(value))
+    if unit == "/s":
+        return f"{value:,.0f}/s"
+    scale, name = next(
+        (step for step in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if value >= step[0]), (1e-9, "ns")
+    )
+    return f"{value / scale:.3g} {name}" if value / scale < 100 else f"{value / scale:.0f} {name}"
 
 
 @dataclass(frozen=True)
@@ -47,6 +83,7 @@ class Contender:
     call: Callable[[Any], Any]
     prepare: Callable[[], Any]
     check: Callable[[Any], None] = lambda result: None
+    repeats: int = 1  # how often one call does the work
 
 
 def race(contenders: Mapping[str, Contender], rounds: int = 0) -> dict[str, float]:
@@ -62,7 +99,7 @@ def race(contenders: Mapping[str, Contender], rounds: int = 0) -> dict[str, floa
                 argument = contender.prepare()
                 started = time.perf_counter()
                 result = call(argument)
-                samples[name].append(time.perf_counter() - started)
+                samples[name].append((time.perf_counter() - started) / contender.repeats)
                 del result
                 calls += 1
     return {name: statistics.median(times) for name, times in samples.items()}

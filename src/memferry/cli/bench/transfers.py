@@ -171,8 +171,7 @@ class Transfers:
 
     def staging_memory(self) -> Iterator[Row]:
         mf.to_host(mf.to_device(random_bytes(MiB), self.device))
-        staging = staging_for(self.device)
-        peak_bytes = staging.small.stats().peak_reserved_bytes + staging.bulk.stats().peak_reserved_bytes
+        peak_bytes = staging_for(self.device).peak_bytes()
         yield Row("Staging memory, peak of this run", "B", peak_bytes, "limit", 256 * MiB, 1)
 
 

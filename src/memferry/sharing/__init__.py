@@ -1,0 +1,1 @@
+"""Serving other libraries from memferry's resources."""

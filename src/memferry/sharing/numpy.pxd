@@ -1,0 +1,41 @@
+from cpython.object cimport PyObject
+
+from memferry.memory.resource cimport Block, Resource
+from memferry.memory.sources cimport HostMemory
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyDataMemAllocator:
+        void* ctx
+        void* (*malloc)(void*, size_t) noexcept nogil
+        void* (*calloc)(void*, size_t, size_t) noexcept nogil
+        void* (*realloc)(void*, void*, size_t) noexcept nogil
+        void (*free)(void*, void*, size_t) noexcept nogil
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        unsigned char version
+        PyDataMemAllocator allocator
+    object PyDataMem_SetHandler(object)
+    PyObject* PyDataMem_DefaultHandler
+
+# It lies just before an array's data.
+cdef struct Label:
+    size_t nbytes
+    Block* block       # NULL if the memory is from NumPy's own allocator
+
+cdef struct Hook:
+    PyDataMem_Handler handler
+    void* resource
+    bint pinned
+    bint anonymous     # the pages come from the kernel, which can clear them lazily
+
+cdef void* _from_numpy(size_t nbytes, bint cleared) noexcept nogil
+cdef bint _take_after_reclaiming(Resource resource, Block* block, int status) noexcept
+cdef bint _recover(Hook* hook, Block* block, int status) noexcept nogil
+cdef void _clear(Hook* hook, char* data, size_t nbytes) noexcept nogil
+cdef void* _allocate(Hook* hook, size_t nbytes, bint cleared) noexcept nogil
+cdef void* _malloc(void* hook, size_t nbytes) noexcept nogil
+cdef void* _calloc(void* hook, size_t count, size_t itemsize) noexcept nogil
+cdef void* _realloc(void* hook, void* data, size_t nbytes) noexcept nogil
+cdef void _free(void* hook, void* data, size_t nbytes) noexcept nogil
+cdef void _destroy(object capsule) noexcept
+cdef object _new_handler(Resource resource)
