@@ -35,7 +35,7 @@ def configure(*, device: Any = None, **options: Any) -> None:
     previous = settings.chosen
     # A value for all devices replaces those given for single ones.
     kept = {key: value for key, value in previous.items() if place is not None or key[0] not in options}
-    changes = {(name, place and place.name): value for name, value in options.items()}
+    changes = {(name, None if place is None else place.name): value for name, value in options.items()}
     settings.chosen = {key: value for key, value in (kept | changes).items() if value is not None}
     try:
         _take_up(options, place)
