@@ -11,6 +11,7 @@ from memferry.memory.binning import Binning
 from memferry.memory.buckets import BucketPool
 from memferry.memory.callback import CallbackMemory
 from memferry.memory.pool import Pool
+from memferry.memory.recorder import Recorder
 from memferry.memory.registry import get_resource, set_resource, using
 from memferry.memory.resource import Buffer, Resource, trim
 from memferry.memory.sources import DeviceMemory, DriverPool, HostMemory, ManagedMemory, PinnedMemory
@@ -43,6 +44,7 @@ __all__ = [
     "OutOfMemory",
     "PinnedMemory",
     "Pool",
+    "Recorder",
     "Resource",
     "Statistics",
     "Stats",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,7 @@ STACKS = {
     "OnFailure": lambda source: mf.OnFailure(mf.Pool(source), lambda nbytes: False),
     "Statistics": lambda source: mf.Statistics(mf.Pool(source)),
     "Tracker": lambda source: mf.Tracker(mf.Pool(source)),
+    "Recorder": lambda source: mf.Recorder(mf.Pool(source), os.devnull),
     "subclass": lambda source: Passing(mf.Pool(source)),
     "CallbackMemory": by_address,
 }

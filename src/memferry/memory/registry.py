@@ -12,6 +12,7 @@ from cython.cimports.memferry.backends.base import MemoryKind
 from memferry.backends import discovery
 from memferry.backends.device import Device
 from memferry.memory.recipes import recipe_in_force
+from memferry.memory.recorder import as_configured, follow_trace_setting
 from memferry.memory.resource import KIND_NAMES, Resource, kind_named
 
 AnyResource = TypeVar("AnyResource", bound=Resource)
@@ -31,7 +32,7 @@ def current(device: Device | None, kind: MemoryKind) -> Resource:
 
 
 def _default(device: Device | None, kind: int) -> Resource:
-    return recipe_in_force(KIND_NAMES[kind], device).build(device)
+    return as_configured(recipe_in_force(KIND_NAMES[kind], device).build(device))
 
 
 def renew(kinds: list[str], only: Device | None) -> None:
@@ -42,6 +43,7 @@ def renew(kinds: list[str], only: Device | None) -> None:
         recipe_in_force(name, only)  # a bad setting is an error now, even if no device has started
         places = [device for device in list(_in_force[kind]) if only in (None, device)]
         replacements += [(kind, device, _default(device, kind)) for device in places]
+    follow_trace_setting()
     for kind, device, resource in replacements:
         _in_force[kind][device] = resource
 

@@ -33,12 +33,14 @@ def back_off(idle_since_ns: int) -> None:
         nap(min(idle_ns // 64, 250_000))
 
 
+def holds_gil() -> bool:
+    state = native.PyGILState_GetThisThreadState()
+    return state != cython.NULL and state == native._PyThreadState_UncheckedGet()
+
+
 def release_gil() -> cython.p_void:
     """Let go of the GIL, if this thread holds it, before something slow. No lock of ours may be held."""
-    state = native.PyGILState_GetThisThreadState()
-    if state and state == native._PyThreadState_UncheckedGet():
-        return native.PyEval_SaveThread()
-    return cython.NULL
+    return native.PyEval_SaveThread() if holds_gil() else cython.NULL
 
 
 def restore_gil(state: cython.p_void) -> None:
