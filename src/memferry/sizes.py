@@ -40,9 +40,15 @@ def _parse_text(text: str, whole_bytes: int) -> int:
     return int(digits * _UNITS[match[3]] // scale)
 
 
-def format_size(nbytes: int) -> str:
-    """A short form such as "1.5 GiB"."""
+def unit_for(nbytes: int) -> tuple[int, str]:
+    """The size and the name of the largest unit that `nbytes` fills."""
     for unit, name in ((1 << 40, "TiB"), (GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
         if nbytes >= unit:
-            return f"{nbytes / unit:.4g} {name}"
-    return f"{nbytes} B"
+            return unit, name
+    return 1, "B"
+
+
+def format_size(nbytes: int) -> str:
+    """A short form such as "1.5 GiB"."""
+    unit, name = unit_for(nbytes)
+    return f"{nbytes / unit:.4g} {name}"

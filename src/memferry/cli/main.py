@@ -9,6 +9,7 @@ import typer
 
 import memferry as mf
 from memferry.cli import info as information
+from memferry.cli import traces
 from memferry.cli.bench import alloc as alloc_cases
 from memferry.cli.bench import transfers as transfer_cases
 from memferry.cli.bench.report import run_cases
@@ -30,7 +31,7 @@ Only = Annotated[str, typer.Option(help="Run only the cases whose name contains 
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (mf.Error, ValueError) as error:
+    except (mf.Error, ValueError, OSError, ImportError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from error
 
@@ -51,6 +52,20 @@ def info(as_json: AsJson = False) -> None:
         typer.echo(json.dumps(facts, indent=2))
     else:
         information.show(facts)
+
+
+@app.command()
+def replay(trace: traces.TracePath, resource: traces.ResourceName = "", as_json: AsJson = False) -> None:
+    """Run a trace against every pool type, with no GPU, and rank them."""
+    with _plain_errors():
+        traces.replay(trace, resource, as_json)
+
+
+@app.command()
+def report(trace: traces.TracePath, output: traces.Output = None, resource: traces.ResourceName = "") -> None:
+    """Draw a trace: memory over time, and the layout and largest holders at the failure or the peak."""
+    with _plain_errors():
+        traces.report(trace, resource, output)
 
 
 @bench.command()

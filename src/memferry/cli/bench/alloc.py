@@ -23,6 +23,7 @@ from memferry.cli.bench.measure import (
     require_equal,
 )
 from memferry.cli.bench.peers import cuda_driver
+from memferry.cli.bench.traces import replay_and_report
 from memferry.sizes import GiB, KiB, MiB, format_size
 
 STEPS = 20_000
@@ -37,6 +38,7 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
         "device blocks": partial(blocks, device, "device", largest_bytes),
         "pinned blocks": partial(blocks, device, "pinned", largest_bytes),
         "pinning": partial(pinning, device, largest_bytes),
+        "traces": partial(replay_and_report, largest_bytes),
         "import": import_time,
     }
 

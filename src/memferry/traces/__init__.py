@@ -1,0 +1,1 @@
+"""Reading allocation traces, replaying them against the pools and drawing them."""
