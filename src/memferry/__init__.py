@@ -9,11 +9,12 @@ from memferry.errors import DeviceError, Error, FormatError, OutOfMemory
 from memferry.memory.adaptors import Aligned, Limit, OnFailure
 from memferry.memory.binning import Binning
 from memferry.memory.buckets import BucketPool
+from memferry.memory.buffer import Buffer
 from memferry.memory.callback import CallbackMemory
 from memferry.memory.pool import Pool
 from memferry.memory.recorder import Recorder
 from memferry.memory.registry import get_resource, set_resource, using
-from memferry.memory.resource import Buffer, Resource, trim
+from memferry.memory.resource import Resource, trim
 from memferry.memory.sources import DeviceMemory, DriverPool, HostMemory, ManagedMemory, PinnedMemory
 from memferry.memory.statistics import Statistics
 from memferry.memory.stats import Stats

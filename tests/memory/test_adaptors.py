@@ -1,5 +1,6 @@
 import asyncio
 import ctypes
+import gc
 import inspect
 
 import numpy as np
@@ -200,3 +201,13 @@ def test_the_driver_keeps_what_was_primed_or_is_under_the_threshold(gpu):
         assert free_bytes - gpu.free_bytes == pytest.approx(held_bytes, abs=64 * MiB)
         pool.trim()
         assert free_bytes - gpu.free_bytes < 64 * MiB
+
+
+def test_a_python_upstream_is_still_whole_when_its_pool_is_collected_in_a_cycle(cpu):
+    arena, freed = ctypes.create_string_buffer(2 * MiB), []
+    upstream = mf.CallbackMemory(lambda *_: ctypes.addressof(arena), lambda *_: freed.append(1), kind="host")
+    cycle = [upstream, mf.Pool(upstream, initial_bytes=MiB)]
+    cycle.append(cycle)
+    del upstream, cycle
+    gc.collect()
+    assert freed == [1]

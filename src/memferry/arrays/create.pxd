@@ -1,7 +1,7 @@
 from memferry.arrays.frameworks.base cimport Framework, OwnArrays
 from memferry.arrays.view cimport View
 from memferry.backends.device cimport Stream
-from memferry.memory.resource cimport Buffer
+from memferry.memory.buffer cimport Buffer
 
 cdef tuple _checked_shape(object shape, object dtype)
 cdef object _create(object shape, object dtype, object device, object framework, object stream, bint cleared)

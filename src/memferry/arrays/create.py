@@ -18,7 +18,7 @@ from memferry.arrays import dtypes
 from memferry.arrays.frameworks.base import Framework, OwnArrays
 from memferry.backends.device import Stream
 from memferry.errors import OutOfMemory
-from memferry.memory.resource import Buffer, view_makers
+from memferry.memory.buffer import Buffer, view_makers
 from memferry.sizes import LARGEST
 
 Shape = int | Sequence[int]

@@ -3,7 +3,7 @@ from libc.stdint cimport uintptr_t
 from numpy cimport dtype, npy_intp
 
 from memferry.backends.device cimport Device, Stream
-from memferry.memory.resource cimport Buffer
+from memferry.memory.buffer cimport Buffer
 
 cdef extern from "numpy/arrayobject.h":
     enum:

@@ -12,7 +12,7 @@ from cython.cimports.memferry.arrays.view import HAS_OBJECT, WRITEABLE, new_arra
 
 from memferry.arrays import dtypes
 from memferry.backends.device import Device
-from memferry.memory.resource import Buffer
+from memferry.memory.buffer import Buffer
 
 cnp.import_array()
 

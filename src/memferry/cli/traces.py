@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from memferry.cli.bench.report import figure
+from memferry.cli.bench.measure import figure
 from memferry.errors import FormatError
 from memferry.sizes import format_size
 from memferry.traces.ranking import CRITERIA, rank_pools, script_of

@@ -1,7 +1,8 @@
 from libc.stdint cimport uint64_t
 
 from memferry.backends.base cimport StreamRef
-from memferry.memory.resource cimport Block, Resource
+from memferry.memory.allocator cimport Block
+from memferry.memory.resource cimport Resource
 
 
 cdef class Adaptor(Resource):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import cython
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, OK, RAISED
-from cython.cimports.memferry.memory.resource import Block
+from cython.cimports.memferry.memory.allocator import Block
 from cython.cimports.memferry.system import native
 
 from memferry.memory import hooks

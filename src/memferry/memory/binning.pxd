@@ -3,7 +3,8 @@ from libc.stdint cimport uint64_t
 from memferry.backends.base cimport StreamRef
 from memferry.memory.adaptors cimport Adaptor
 from memferry.memory.pool cimport Pool
-from memferry.memory.resource cimport Block, Resource
+from memferry.memory.allocator cimport Block
+from memferry.memory.resource cimport Resource
 
 cdef enum:
     MOST_BINS = 64

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import cython
 from cython.cimports.memferry.backends.base import OK
+from cython.cimports.memferry.memory.allocator import ALIGNMENT, Block
 from cython.cimports.memferry.memory.binning import MOST_BINS
-from cython.cimports.memferry.memory.resource import ALIGNMENT, Block
 from cython.cimports.memferry.system import native
 
 from memferry.memory.adaptors import Adaptor

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from memferry.backends.device import Stream
-from memferry.memory.resource import Buffer, Resource
+from memferry.memory.buffer import Buffer
+from memferry.memory.resource import Resource
 
 
 class CallbackMemory(Resource):

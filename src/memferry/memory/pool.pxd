@@ -3,7 +3,8 @@ from libc.stdint cimport int64_t
 from memferry.backends.base cimport StreamRef
 from memferry.memory.arenas cimport Arena, Arenas
 from memferry.memory.ranges cimport Range, Search
-from memferry.memory.resource cimport Block, Resource
+from memferry.memory.allocator cimport Block
+from memferry.memory.resource cimport Resource
 
 cdef struct Slab:
     Block block

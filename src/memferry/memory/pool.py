@@ -5,10 +5,10 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK, StreamRef
 from cython.cimports.memferry.memory import ranges
+from cython.cimports.memferry.memory.allocator import ALIGNMENT, Block
 from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena, bytes_in
 from cython.cimports.memferry.memory.pool import Slab
 from cython.cimports.memferry.memory.ranges import BEST, QUICK, THOROUGH, Range, Search, require
-from cython.cimports.memferry.memory.resource import ALIGNMENT, Block
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import back_off, now_ns, release_gil, restore_gil
 

@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t
 
 from memferry.backends.base cimport StreamRef
 from memferry.memory.adaptors cimport Adaptor
-from memferry.memory.resource cimport Block
+from memferry.memory.allocator cimport Block
 from memferry.memory.trace_file cimport TraceFile
 
 cdef extern from "<pythread.h>" nogil:

@@ -1,4 +1,4 @@
-"""A resource hands out buffers; a buffer goes back to the resource that it came from."""
+"""What every resource offers its users, and how one is written in Python."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import cython
-from cython.cimports.cpython.buffer import PyBuffer_FillInfo
 from cython.cimports.memferry.backends.base import (
     AT_CAP,
-    CAPTURING,
     DEVICE,
     HOST,
     NO_MEMORY,
@@ -21,15 +19,17 @@ from cython.cimports.memferry.backends.base import (
     MemoryKind,
     StreamRef,
 )
-from cython.cimports.memferry.memory.resource import Block, BufferRequest, Tally
+from cython.cimports.memferry.memory.allocator import Block, Tally
+from cython.cimports.memferry.memory.buffer import release_postponed
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import release_gil, restore_gil
 
 from memferry.backends import discovery
-from memferry.backends.base import Backend
 from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory
 from memferry.memory import hooks
+from memferry.memory.allocator import Allocator
+from memferry.memory.buffer import Buffer
 from memferry.memory.stats import Stats
 from memferry.sizes import LARGEST, Size, format_size, parse_size
 from memferry.system.limits import memory_bytes
@@ -40,10 +40,8 @@ LARGEST_BYTES = cython.declare(cython.size_t, LARGEST)
 # Filled in by the layers above.
 before_trim: list[Callable[[], object]] = []
 foreign_caches: list[Callable[[], object]] = []
-view_makers: list[Callable[[Buffer, Any, Any], Any]] = []
 
 trimmable: weakref.WeakSet[Resource] = weakref.WeakSet()
-_postponed = cython.declare(list, [])
 
 
 def trim() -> int:
@@ -55,7 +53,7 @@ def trim() -> int:
 def _drop_finished() -> None:
     for step in before_trim:
         step()
-    _release_postponed()
+    release_postponed()
 
 
 def kind_named(name: str) -> int:
@@ -65,22 +63,15 @@ def kind_named(name: str) -> int:
     raise ValueError(f"kind must be 'device', 'pinned' or 'host', not {name!r}")
 
 
-@cython.no_gc
+@cython.no_gc_clear
 @cython.cclass
-class Resource:
+class Resource(Allocator):
     """A source of device, pinned or host memory. Threads may share it.
 
     To write one in Python, subclass this, call its `__init__` and define `acquire` and `release`.
     """
 
-    device: Device
     upstream: Resource
-    memory_kind: MemoryKind
-    backend: Backend
-    pads: bool  # a block owns the bytes up to the next multiple of 256
-    reclaims: bool  # when `take` fails, it has reclaimed idle memory already
-    tally: Tally
-    mutex: native.pthread_mutex_t
 
     def __init__(self, upstream: Resource | None = None, *, device: Any = None, kind: str = "device") -> None:
         """With an `upstream`, the device and the kind are that resource's."""
@@ -108,24 +99,12 @@ class Resource:
         """
 
     def take(self, block: cython.pointer, stream: cython.pointer) -> int:
-        """Find memory for `block.nbytes`, which is not 0. Only device memory comes with a stream.
-
-        The GIL may be held or not, but it is held if the stream has an owner.
-        """
         with cython.gil:
             return self._take_in_python(block, stream)
 
     def give(self, block: cython.pointer, stream: cython.pointer) -> None:
-        """Take back a block that work queued on `stream` may still be using."""
         with cython.gil:
             self._give_in_python(block, stream)
-
-    def slab_of(self, block: cython.pointer) -> Block:
-        """The piece of upstream memory that a live block was cut from."""
-        return block[0]
-
-    def reserved_now(self) -> int:
-        return self.tally.reserved_bytes
 
     def _take_in_python(self, block: cython.pointer, stream: cython.pointer) -> int:
         try:
@@ -177,13 +156,6 @@ class Resource:
             if isinstance(memory, Buffer):
                 memory.close()
 
-    def await_users(self, block: cython.pointer, stream: cython.pointer) -> None:
-        if block.untracked:
-            self.backend.fence()
-            self.backend.synchronize(self.backend.fencing.handle)
-        elif stream:
-            self.backend.synchronize(stream.handle)
-
     def wrap(self, upstream: Resource) -> int:
         if not isinstance(upstream, Resource):
             raise TypeError(f"upstream must be a memferry resource, not {type(upstream).__name__}")
@@ -204,32 +176,6 @@ class Resource:
             self.backend = device.started()
         trimmable.add(self)
         return 0
-
-    def count_taken(self, nbytes: int) -> None:
-        """The caller holds the mutex, as for the other counts."""
-        self.tally.used_bytes += nbytes
-        self.tally.peak_bytes = max(self.tally.peak_bytes, self.tally.used_bytes)
-        self.tally.live_buffers += 1
-        self.tally.total_buffers += 1
-
-    def count_given(self, nbytes: int) -> None:
-        self.tally.used_bytes -= nbytes
-        self.tally.live_buffers -= 1
-
-    def count_reserved(self, nbytes: int) -> None:
-        self.tally.reserved_bytes += nbytes
-        self.tally.peak_reserved_bytes = max(self.tally.peak_reserved_bytes, self.tally.reserved_bytes)
-
-    def count_direct(self, nbytes: int, taken: bool) -> None:
-        """Count a block that is reserved for just as long as it is used. This takes the mutex."""
-        native.lock(cython.address(self.mutex))
-        if taken:
-            self.count_taken(nbytes)
-            self.count_reserved(nbytes)
-        else:
-            self.count_given(nbytes)
-            self.tally.reserved_bytes -= nbytes
-        native.unlock(cython.address(self.mutex))
 
     def __repr__(self) -> str:
         where = "" if self.device is None else f" for {self.device}"
@@ -279,8 +225,7 @@ class Resource:
         order = cython.declare(cython.pointer[StreamRef], cython.NULL)
         if stream is not None and stream.ref.handle:
             stream.refuse_capture()
-        if _postponed:
-            _release_postponed()
+        release_postponed()
         if self.memory_kind == DEVICE:
             order = cython.address(stream.ref)
         block = cython.declare(Block, Block(0, nbytes, cython.NULL, False))
@@ -343,180 +288,3 @@ class Resource:
 
 def _stack_of(resource: Resource | None) -> list[Resource]:
     return [] if resource is None else [resource, *_stack_of(resource.upstream)]
-
-
-@cython.no_gc
-@cython.freelist(64)
-@cython.cclass
-class Buffer:
-    """Bytes from a resource. `close`, the end of a `with` block or garbage collection gives them back.
-
-    Views and unfinished transfers keep the memory until they are gone, even if the buffer is closed.
-    """
-
-    resource: Resource
-    stream: Stream
-    closed: bool
-    block: Block
-    _holds: int
-    _other_streams: list[Stream]
-
-    def __init__(self) -> None:
-        raise TypeError("get a buffer from resource.allocate()")
-
-    def __dealloc__(self) -> None:
-        if native.Py_IsInitialized():
-            self._release()
-
-    def __repr__(self) -> str:
-        state = "closed " if self.closed else ""
-        return f"<{state}Buffer of {self.block.nbytes:,} bytes from {self.resource!r}>"
-
-    def __enter__(self) -> Buffer:
-        self.address()
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.close()
-
-    @cython.locals(view=BufferRequest, flags=cython.int)
-    def __getbuffer__(self, view: Any, flags: int) -> None:
-        if self.resource.memory_kind == DEVICE:
-            raise BufferError("the CPU cannot read device memory; use mf.to_host()")
-        PyBuffer_FillInfo(
-            view, self, cython.cast(cython.p_void, self.expose()), self.block.nbytes, False, flags
-        )
-        self._holds += 1
-
-    @cython.locals(view=BufferRequest)
-    def __releasebuffer__(self, view: Any) -> None:
-        self._let_go()
-
-    @property
-    def ptr(self) -> int:
-        """The address; 0 for an empty buffer."""
-        return self.expose()
-
-    @property
-    def nbytes(self) -> int:
-        return self.block.nbytes
-
-    @property
-    def device(self) -> Device | None:
-        """The resource's device; None for host memory."""
-        return self.resource.device
-
-    def view(self, dtype: Any = None, shape: Any = None) -> Any:
-        """The same memory, with no copy.
-
-        Device memory gives an `Array`. Pinned and host memory give a memoryview or, with a dtype or a
-        shape, a NumPy array.
-        """
-        if dtype is None and shape is None and self.resource.memory_kind != DEVICE:
-            return memoryview(cython.cast(object, self))
-        return view_makers[0](self, dtype, shape)
-
-    def record_stream(self, stream: Any) -> None:
-        """Say that `stream` uses the memory too, so that it is reused only after that stream has passed."""
-        self.expose()
-        if self.resource.memory_kind == DEVICE:
-            self.used_on(self.resource.device.as_stream(stream))
-
-    def close(self) -> None:
-        """Give the memory back. Queued work may go on using it. Closing twice is harmless."""
-        self.closed = True
-        if not self._holds:
-            self._release()
-
-    def address(self) -> int:
-        if self.closed:
-            raise ValueError("the buffer is closed")
-        return self.block.address
-
-    def expose(self) -> int:
-        """The address, for code that is not ours. It may copy from pinned memory on any stream."""
-        address = self.address()
-        if self.resource.memory_kind == PINNED:
-            self.block.untracked = True
-        return address
-
-    def used_on(self, stream: Stream) -> int:
-        if not stream.ref.durable:
-            self.block.untracked = True
-        elif stream.ref.id != self.stream.ref.id:
-            if self._other_streams is None:
-                self._other_streams = []
-            if stream not in self._other_streams:
-                self._other_streams.append(stream)
-        return 0
-
-    def hand_to(self, stream: Stream) -> int:
-        """Make `stream` the buffer's own. It must already be behind every use so far."""
-        self.stream = stream.lasting()
-        return self.used_on(stream)
-
-    def lease(self) -> Lease:
-        lease = cython.declare(Lease, Lease.__new__(Lease))
-        lease.buffer = self
-        self._holds += 1
-        return lease
-
-    def _let_go(self) -> int:
-        self._holds -= 1
-        if self.closed and not self._holds and native.Py_IsInitialized():
-            self._release()
-        return 0
-
-    def _release(self) -> int:
-        block = cython.declare(Block, self.block)
-        if not block.address:
-            return 0
-        if self.stream is None:
-            self.block.address = 0
-            self.resource.give(cython.address(block), cython.NULL)
-            return 0
-        backend = self.resource.backend
-        carrier = cython.declare(StreamRef, self.stream.ref)
-        if self._other_streams is not None:
-            carrier = backend.quiet
-            for stream in (self.stream, *self._other_streams):
-                if (
-                    backend.gather(cython.address(carrier), cython.address(cython.cast(Stream, stream).ref))
-                    == CAPTURING
-                ):
-                    return self._postpone()
-        elif carrier.handle and backend.is_capturing(carrier.handle):
-            return self._postpone()
-        self.block.address = 0
-        self.resource.give(cython.address(block), cython.address(carrier))
-        return 0
-
-    def _postpone(self) -> int:
-        """Pass the block to a stand-in until a graph capture is over, as giving it back could break that."""
-        heir = cython.declare(Buffer, Buffer.__new__(Buffer))
-        heir.resource, heir.stream, heir._other_streams = self.resource, self.stream, self._other_streams
-        heir.block = self.block
-        self.block.address = 0
-        _postponed.append(heir)
-        return 0
-
-
-def _release_postponed() -> int:
-    waiting = _postponed[:]
-    _postponed.clear()
-    for buffer in waiting:
-        buffer.close()
-    return 0
-
-
-@cython.no_gc
-@cython.freelist(64)
-@cython.cclass
-class Lease:
-    """Keeps a buffer's memory while it lives, whether the buffer is closed or not."""
-
-    buffer: Buffer
-
-    def __dealloc__(self) -> None:
-        if self.buffer is not None:
-            self.buffer._let_go()

@@ -4,7 +4,7 @@ from typing import Any
 
 import cython
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, OK, PINNED, StreamRef
-from cython.cimports.memferry.memory.resource import Tally
+from cython.cimports.memferry.memory.allocator import Tally
 from cython.cimports.memferry.system import native, pages
 from cython.cimports.memferry.system.threads import release_gil, restore_gil
 

@@ -1,6 +1,6 @@
 from memferry.backends.base cimport StreamRef
 from memferry.memory.adaptors cimport Adaptor
-from memferry.memory.resource cimport Block
+from memferry.memory.allocator cimport Block
 
 
 cdef class Tracker(Adaptor):

@@ -1,6 +1,5 @@
-from cpython.object cimport PyObject
-
-from memferry.memory.resource cimport Block, Resource
+from memferry.memory.allocator cimport Block
+from memferry.memory.resource cimport Resource
 from memferry.memory.sources cimport HostMemory
 
 cdef extern from "numpy/arrayobject.h":
@@ -15,12 +14,17 @@ cdef extern from "numpy/arrayobject.h":
         unsigned char version
         PyDataMemAllocator allocator
     object PyDataMem_SetHandler(object)
-    PyObject* PyDataMem_DefaultHandler
+
+cdef enum:
+    CLASS_BYTES = 64
+    SIZE_CLASSES = 64
+    SPARES = 8
+    ALL_SPARES = SIZE_CLASSES * SPARES
 
 # It lies just before an array's data.
 cdef struct Label:
     size_t nbytes
-    Block* block       # NULL if the memory is from NumPy's own allocator
+    Block* block       # NULL if the memory is from the C heap
 
 cdef struct Hook:
     PyDataMem_Handler handler
@@ -28,14 +32,14 @@ cdef struct Hook:
     bint pinned
     bint anonymous     # the pages come from the kernel, which can clear them lazily
 
-cdef void* _from_numpy(size_t nbytes, bint cleared) noexcept nogil
+cdef void* _from_heap(size_t nbytes, bint cleared, bint has_gil) noexcept nogil
 cdef bint _take_after_reclaiming(Resource resource, Block* block, int status) noexcept
 cdef bint _recover(Hook* hook, Block* block, int status) noexcept nogil
-cdef void _clear(Hook* hook, char* data, size_t nbytes) noexcept nogil
-cdef void* _allocate(Hook* hook, size_t nbytes, bint cleared) noexcept nogil
+cdef void _deallocate(Hook* hook, void* data, bint has_gil) noexcept nogil
+cdef void* _allocate(Hook* hook, size_t nbytes, bint cleared, bint has_gil) noexcept nogil
 cdef void* _malloc(void* hook, size_t nbytes) noexcept nogil
 cdef void* _calloc(void* hook, size_t count, size_t itemsize) noexcept nogil
-cdef void* _realloc(void* hook, void* data, size_t nbytes) noexcept nogil
+cdef void* _realloc(void* context, void* data, size_t nbytes) noexcept nogil
 cdef void _free(void* hook, void* data, size_t nbytes) noexcept nogil
 cdef void _destroy(object capsule) noexcept
 cdef object _new_handler(Resource resource)

@@ -7,16 +7,17 @@ from typing import Any
 import cython
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.pycapsule import PyCapsule_Destructor, PyCapsule_GetPointer, PyCapsule_New
-from cython.cimports.libc.stdint import uintptr_t
-from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import memcpy, memset, strcpy
 from cython.cimports.memferry.backends.base import DEVICE, OK, PINNED
-from cython.cimports.memferry.memory.resource import Block
+from cython.cimports.memferry.memory.allocator import Block
 from cython.cimports.memferry.sharing.numpy import (
+    ALL_SPARES,
+    CLASS_BYTES,
+    SIZE_CLASSES,
+    SPARES,
     Hook,
     Label,
-    PyDataMem_DefaultHandler,
-    PyDataMem_Handler,
     PyDataMem_SetHandler,
     PyDataMemAllocator,
 )
@@ -32,19 +33,15 @@ from memferry.sizes import LARGEST
 
 cnp.import_array()
 
-# Below this NumPy's own cache is quicker than any pool, and an upload travels inside the command anyway.
+# Below this the C heap is quicker than any pool, and an upload travels inside the command anyway.
 SMALLEST_BYTES = cython.declare(cython.size_t, 32 << 10)
 HEADER_BYTES = cython.declare(cython.size_t, 64)  # a Block, then a Label
 LARGEST_BYTES = cython.declare(cython.size_t, LARGEST)
 LAZY_CLEAR_BYTES = cython.declare(cython.size_t, 32 << 20)  # where malloc too leaves it to the kernel
 
-numpy_own = cython.declare(
-    PyDataMemAllocator,
-    cython.cast(
-        cython.pointer[PyDataMem_Handler],
-        PyCapsule_GetPointer(cython.cast(object, PyDataMem_DefaultHandler), "mem_handler"),
-    ).allocator,
-)
+# Like NumPy's own, this cache of small blocks is guarded by the GIL, which only `_realloc` may lack.
+spare_blocks = cython.declare(cython.p_void[ALL_SPARES])
+spare_counts = cython.declare(cython.int[SIZE_CLASSES])
 
 
 @contextmanager
@@ -89,13 +86,16 @@ def _destroy(capsule: Any) -> None:
     free(hook)
 
 
-def _from_numpy(nbytes: int, cleared: bool) -> cython.p_void:
-    whole_bytes = nbytes + cython.sizeof(Label)
-    memory = (
-        numpy_own.calloc(numpy_own.ctx, whole_bytes, 1)
-        if cleared
-        else numpy_own.malloc(numpy_own.ctx, whole_bytes)
-    )
+def _from_heap(nbytes: int, cleared: bool, has_gil: bool) -> cython.p_void:
+    size_class = nbytes // CLASS_BYTES
+    whole_bytes = cython.sizeof(Label) + (size_class + 1) * CLASS_BYTES
+    if has_gil and size_class < SIZE_CLASSES and spare_counts[size_class]:
+        spare_counts[size_class] -= 1
+        memory = spare_blocks[size_class * SPARES + spare_counts[size_class]]
+        if cleared:
+            memset(memory, 0, whole_bytes)
+    else:
+        memory = calloc(whole_bytes, 1) if cleared else malloc(whole_bytes)
     label = cython.cast(cython.pointer[Label], memory)
     if not label:
         return cython.NULL
@@ -113,32 +113,42 @@ def _take_after_reclaiming(resource: Resource, block: cython.pointer, status: in
     return True
 
 
-def _clear(hook: cython.pointer, data: cython.p_char, nbytes: int) -> None:
-    start = cython.cast(uintptr_t, data)
-    low = native.round_up(start, HUGE_PAGE_BYTES) - start
-    high = (start + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES - start
-    if hook.anonymous and nbytes >= LAZY_CLEAR_BYTES and madvise(data + low, high - low, MADV_DONTNEED) == 0:
-        memset(data, 0, low)
-        memset(data + high, 0, nbytes - high)
-    else:
-        memset(data, 0, nbytes)
-
-
-def _allocate(hook: cython.pointer, nbytes: int, cleared: bool) -> cython.p_void:
+def _allocate(hook: cython.pointer, nbytes: int, cleared: bool, has_gil: bool) -> cython.p_void:
+    nbytes = min(nbytes, LARGEST_BYTES)
     if nbytes < SMALLEST_BYTES:
-        return _from_numpy(nbytes, cleared)
-    block = cython.declare(Block, Block(0, min(nbytes, LARGEST_BYTES) + HEADER_BYTES, cython.NULL, False))
+        return _from_heap(nbytes, cleared, has_gil)
+    # The kernel clears pages as they are touched, as it would for calloc. It takes whole huge pages.
+    lazy = cython.declare(cython.bint, cleared and hook.anonymous and nbytes >= LAZY_CLEAR_BYTES)
+    span_bytes = native.round_up(nbytes, HUGE_PAGE_BYTES) if lazy else nbytes
+    block = cython.declare(
+        Block, Block(0, HEADER_BYTES + span_bytes + lazy * HUGE_PAGE_BYTES, cython.NULL, False)
+    )
     status = cython.cast(Resource, hook.resource).take(cython.address(block), cython.NULL)
     if status != OK and not _recover(hook, cython.address(block), status):
-        return _from_numpy(nbytes, cleared) if hook.pinned else cython.NULL
+        return _from_heap(nbytes, cleared, has_gil) if hook.pinned else cython.NULL
     block.untracked = hook.pinned  # any library may copy from it, on any stream
-    header = cython.cast(cython.pointer[Block], block.address)
+    start = block.address + HEADER_BYTES
+    data = cython.cast(cython.p_char, native.round_up(start, HUGE_PAGE_BYTES) if lazy else start)
+    header = cython.cast(cython.pointer[Block], data - HEADER_BYTES)
     header[0] = block
-    data = cython.cast(cython.p_char, header) + HEADER_BYTES
     (cython.cast(cython.pointer[Label], data) - 1)[0] = Label(nbytes, header)
-    if cleared:
-        _clear(hook, data, nbytes)
+    if cleared and not (lazy and madvise(data, span_bytes, MADV_DONTNEED) == 0):
+        memset(data, 0, nbytes)
     return data
+
+
+def _deallocate(hook: cython.pointer, data: cython.p_void, has_gil: bool) -> None:
+    label = cython.cast(cython.pointer[Label], data) - 1
+    size_class = label.nbytes // CLASS_BYTES
+    if label.block:
+        block = label.block[0]
+        if native.Py_IsInitialized():
+            cython.cast(Resource, hook.resource).give(cython.address(block), cython.NULL)
+    elif has_gil and size_class < SIZE_CLASSES and spare_counts[size_class] < SPARES:
+        spare_blocks[size_class * SPARES + spare_counts[size_class]] = label
+        spare_counts[size_class] += 1
+    else:
+        free(label)
 
 
 def _recover(hook: cython.pointer, block: cython.pointer, status: int) -> bool:
@@ -147,42 +157,35 @@ def _recover(hook: cython.pointer, block: cython.pointer, status: int) -> bool:
 
 
 def _malloc(hook: cython.p_void, nbytes: int) -> cython.p_void:
-    return _allocate(cython.cast(cython.pointer[Hook], hook), nbytes, False)
+    return _allocate(cython.cast(cython.pointer[Hook], hook), nbytes, False, True)
 
 
 def _calloc(hook: cython.p_void, count: int, itemsize: int) -> cython.p_void:
-    return _allocate(cython.cast(cython.pointer[Hook], hook), count * itemsize, True)
+    return _allocate(cython.cast(cython.pointer[Hook], hook), count * itemsize, True, True)
 
 
-def _realloc(hook: cython.p_void, data: cython.p_void, nbytes: int) -> cython.p_void:
+def _realloc(context: cython.p_void, data: cython.p_void, nbytes: int) -> cython.p_void:
+    hook = cython.cast(cython.pointer[Hook], context)
     if not data:
-        return _malloc(hook, nbytes)
-    label = cython.cast(cython.pointer[Label], data) - 1
-    if label.block and label.block.nbytes // 2 < nbytes + HEADER_BYTES <= label.block.nbytes:
-        label.nbytes = nbytes
+        return _allocate(hook, nbytes, False, False)
+    held_bytes = (cython.cast(cython.pointer[Label], data) - 1).nbytes
+    if held_bytes // 2 < nbytes <= held_bytes:
         return data
     # NumPy's text readers grow an array in small steps, which must not copy it each time.
-    grown = (
-        _malloc(hook, max(nbytes, label.nbytes * 3 // 2))
-        if nbytes > label.nbytes >= SMALLEST_BYTES
+    moved = (
+        _allocate(hook, held_bytes * 3 // 2, False, False)
+        if held_bytes < nbytes < held_bytes * 3 // 2
         else cython.NULL
     )
-    moved = grown if grown else _malloc(hook, nbytes)
+    if not moved:
+        moved = _allocate(hook, nbytes, False, False)
     if moved:
-        memcpy(moved, data, min(nbytes, label.nbytes))
-        _free(hook, data, 0)
+        memcpy(moved, data, min(nbytes, held_bytes))
+        _deallocate(hook, data, False)
     return moved
 
 
 def _free(hook: cython.p_void, data: cython.p_void, nbytes: int) -> None:
     """NumPy's `nbytes` is not always what it asked for, so the label decides."""
-    if not data:
-        return
-    label = cython.cast(cython.pointer[Label], data) - 1
-    if not label.block:
-        numpy_own.free(numpy_own.ctx, label, label.nbytes + cython.sizeof(Label))
-    elif native.Py_IsInitialized():
-        block = label.block[0]
-        cython.cast(Resource, cython.cast(cython.pointer[Hook], hook).resource).give(
-            cython.address(block), cython.NULL
-        )
+    if data:
+        _deallocate(cython.cast(cython.pointer[Hook], hook), data, True)

@@ -2,7 +2,8 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from memferry.backends.base cimport StreamRef
-from memferry.memory.resource cimport Block, Resource
+from memferry.memory.allocator cimport Block
+from memferry.memory.resource cimport Resource
 from memferry.memory.sources cimport Source
 
 cdef enum:

@@ -10,7 +10,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK, StreamRef
 from cython.cimports.memferry.backends.device import Stream
-from cython.cimports.memferry.memory.resource import ALIGNMENT, Block
+from cython.cimports.memferry.memory.allocator import ALIGNMENT, Block
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import now_ns
 from cython.cimports.memferry.traces.replay import MOST_STREAMS, Slot, Step

@@ -4,7 +4,7 @@ from libc.stdint cimport uintptr_t
 from memferry.backends.base cimport Backend
 from memferry.backends.device cimport Device
 from memferry.memory.pool cimport Pool, Slab
-from memferry.memory.resource cimport Block
+from memferry.memory.allocator cimport Block
 from memferry.memory.sources cimport PinnedMemory
 from memferry.system.native cimport pthread_mutex_t
 

@@ -1,7 +1,8 @@
 from memferry.arrays.array cimport Array
 from memferry.arrays.view cimport View
 from memferry.backends.device cimport Device, Stream
-from memferry.memory.resource cimport Buffer, Resource
+from memferry.memory.buffer cimport Buffer
+from memferry.memory.resource cimport Resource
 
 
 cdef class Framework:

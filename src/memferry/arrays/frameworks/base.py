@@ -9,14 +9,15 @@ import numpy as np
 from cython.cimports.memferry.arrays.array import array_over
 from cython.cimports.memferry.arrays.view import describe, numpy_over, of_numpy
 from cython.cimports.memferry.backends.base import DEVICE
+from cython.cimports.memferry.memory.allocator import ALIGNMENT
 from cython.cimports.memferry.memory.registry import current
-from cython.cimports.memferry.memory.resource import ALIGNMENT
 from cython.cimports.memferry.system.native import round_up
 
 from memferry.arrays.array import Array
 from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
-from memferry.memory.resource import Buffer, Resource
+from memferry.memory.buffer import Buffer
+from memferry.memory.resource import Resource
 
 BYTE = np.dtype(np.uint8)
 

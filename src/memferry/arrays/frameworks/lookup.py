@@ -14,7 +14,8 @@ from memferry.arrays.frameworks.base import Framework, NumPy, OwnArrays
 from memferry.arrays.frameworks.protocols import PROTOCOLS, Protocols
 from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
-from memferry.memory.resource import Buffer, foreign_caches
+from memferry.memory.buffer import Buffer
+from memferry.memory.resource import foreign_caches
 
 # The module, its array class, and our class for it.
 _LIBRARIES = {"torch": ("Tensor", "Torch"), "cupy": ("ndarray", "CuPy"), "jax": ("Array", "Jax")}

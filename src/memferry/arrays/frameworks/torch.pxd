@@ -9,6 +9,8 @@ cdef class Torch(Framework):
     cdef dict _ours_by_handle
     cdef dict _theirs
     cdef dict _places
+    cdef dict _types
+    cdef object _from_numpy
     cdef size_t _size_step
 
     cpdef View read(self, object array)
@@ -21,4 +23,5 @@ cdef class Torch(Framework):
     cpdef object wrap_host(self, object array)
     cpdef int hand_over(self, View view, Stream stream, bint first) except -1
     cpdef int secure(self, View view, bint written) except -1
+    cdef tuple _learn(self, object torch_dtype)
     cdef object _their_stream(self, Stream stream)

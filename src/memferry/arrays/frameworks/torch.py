@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import cython
+from cython.cimports import numpy as cnp
 from cython.cimports.memferry.arrays.frameworks.base import numpy_of
 from cython.cimports.memferry.arrays.view import describe
 from cython.cimports.memferry.backends import discovery
@@ -16,10 +17,13 @@ from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory
 from memferry.memory.resource import trim
 
+cnp.import_array()
+
 
 class Torch(Framework):
     _ours_by_handle: dict[int, Stream]
     _theirs: dict[Stream, Any]
+    _types: dict[Any, tuple[Any, int, bool]]
     _places: dict[Device, Any]
     _size_step: int
 
@@ -31,13 +35,14 @@ class Torch(Framework):
         self._ours_by_handle = {}
         self._theirs = {}
         self._places = {}
+        self._types = {}
+        self._from_numpy = self._torch.from_numpy
 
     def read(self, array: Any) -> View:
         on_gpu = array.is_cuda
-        dtype = from_torch(array.dtype)
-        is_lazy = array.is_neg() or (dtype.kind not in "fiub" and array.is_conj())
+        dtype, itemsize, may_be_complex = self._types.get(array.dtype) or self._learn(array.dtype)
+        is_lazy = array.is_neg() or (may_be_complex and array.is_conj())
         tensor = array.detach().resolve_conj().resolve_neg() if is_lazy else array
-        itemsize = dtype.itemsize
         try:
             address, steps = tensor.data_ptr(), tensor.stride()
         except RuntimeError as error:
@@ -54,6 +59,10 @@ class Torch(Framework):
             view.device = discovery.device(tensor.get_device())
             view.stream = self.current_stream(view.device)
         return view
+
+    def _learn(self, torch_dtype: Any) -> tuple[Any, int, bool]:
+        facts = (from_torch(torch_dtype), torch_dtype.itemsize, torch_dtype.is_complex)
+        return self._types.setdefault(torch_dtype, facts)
 
     def current_stream(self, device: Device) -> Stream:
         if device.started().host_visible or self._raw_stream is None:
@@ -105,10 +114,9 @@ class Torch(Framework):
         return self.wrap_host(numpy_of(view))
 
     def wrap_host(self, array: Any) -> Any:
-        dtype = array.dtype
-        if dtype.isbuiltin != 2 and dtype.kind != "V":  # 2 marks the types of ml_dtypes
-            return self._torch.from_numpy(array)
-        return self._torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(to_torch(dtype))
+        if cnp.PyArray_ISNUMBER(array):
+            return self._from_numpy(array)
+        return self._from_numpy(array.view(f"i{array.itemsize}")).view(to_torch(array.dtype))
 
     def hand_over(self, view: View, stream: Stream, first: bool) -> int:
         if view.buffer is not None:

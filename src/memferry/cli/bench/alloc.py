@@ -25,7 +25,7 @@ from memferry.cli.bench.measure import (
 )
 from memferry.cli.bench.peers import cuda_driver
 from memferry.cli.bench.traces import replay_and_report
-from memferry.memory.recipes import POOL_TYPES, parse
+from memferry.memory.recipes import POOL_TYPES
 from memferry.sizes import GiB, KiB, MiB, format_size
 
 STEPS = 20_000
@@ -134,7 +134,7 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
         ours = times.pop("ours")
         yield from against_fastest(case, ours, times, 2 if on_gpu else None)
         for recipe in list(POOL_TYPES)[1:] if kind == "device" else ():
-            other = parse(kind, recipe).build(device)
+            other = POOL_TYPES[recipe](mf.DriverPool(device))
             seconds = _seconds_per_step({"ours": _dropping(other.allocate)}, script)["ours"]
             _check_blocks(other, script)
             yield from against_fastest(f"{case}, {recipe}", seconds, times, 2 if on_gpu else None)

@@ -75,10 +75,14 @@ def _within(
 ) -> Contender:
     repeats = min(max(8 * MiB // nbytes, 1), 2000)
 
-    def call(_: None) -> Any:
+    def call(_: None) -> None:
         with context():
-            for _repeat in range(repeats - 1):
-                work()
-            return work()
+            for _repeat in range(repeats):
+                work()  # freeing the result is part of an allocator's work
 
-    return Contender(call, lambda: None, lambda result: require_equal(result, work()), repeats)
+    def check(_: None) -> None:
+        with context():
+            result = work()
+        require_equal(result, work())
+
+    return Contender(call, lambda: None, check, repeats)
