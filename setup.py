@@ -25,7 +25,8 @@ extensions = [
         [str(module)],
         include_dirs=[numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-        extra_compile_args=["-O2", "-g0"],
+        # Cython compares the literal in max(size, 1) as a signed number.
+        extra_compile_args=["-O2", "-g0", "-Wno-sign-compare"],
     )
     for module in sorted(SOURCE.rglob("*.py"))
     if module.with_suffix(".pxd").exists()

@@ -10,7 +10,7 @@ from memferry.sizes import parse_size
 
 _KINDS = ("device", "pinned", "host")
 _FOR_ONE_DEVICE = ("device_pool", "pinned_pool", "pooling")
-_NAMES = ("default_device", *_FOR_ONE_DEVICE, "host_pool", "trace", "threads", "cpu_devices", "cpu_capacity")
+NAMES = ("default_device", *_FOR_ONE_DEVICE, "host_pool", "trace", "threads", "cpu_devices", "cpu_capacity")
 
 
 def configure(*, device: Any = None, **options: Any) -> None:
@@ -27,7 +27,7 @@ def configure(*, device: Any = None, **options: Any) -> None:
     in force; live buffers stay valid. Each setting also has an environment variable, such as
     `MEMFERRY_DEVICE_POOL`.
     """
-    names = _NAMES if device is None else _FOR_ONE_DEVICE
+    names = NAMES if device is None else _FOR_ONE_DEVICE
     if unknown := options.keys() - set(names):
         scope = "" if device is None else " for one device"
         raise TypeError(f"unknown setting {min(unknown)!r}; the settings{scope} are {', '.join(names)}")
@@ -52,4 +52,6 @@ def _take_up(options: dict[str, Any], place: Device | None) -> None:
     if settings.setting("default_device") is not None:
         discovery.device()
     kinds = _KINDS if place is None else _KINDS[:2]
-    registry.renew([kind for kind in kinds if options.keys() & {f"{kind}_pool", "pooling", "trace"}], place)
+    registry.renew(
+        [kind for kind in kinds if options.keys() & {f"{kind}_pool", "pooling"}], place, "trace" in options
+    )

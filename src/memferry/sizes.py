@@ -34,6 +34,8 @@ def _parse_text(text: str, whole_bytes: int) -> int:
     if match is None or (match[3] != "%" and match[3] not in _UNITS):
         raise ValueError(f"cannot read {text!r} as a size; write it like 4096, '2GiB', '1.5GB' or '25%'")
     decimals = match[2] or ""
+    if decimals.strip("0") and match[3] in ("", "b"):
+        raise ValueError(f"a size is a whole number of bytes, not {text!r}; write a share like '50%'")
     digits, scale = int(match[1] + decimals), int(10 ** len(decimals))
     if match[3] == "%":
         return digits * whole_bytes // (scale * 100)

@@ -2,6 +2,7 @@ import asyncio
 import ctypes
 import gc
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -165,6 +166,10 @@ def test_subclasses_that_cannot_work_say_why(pool):
 
     with pytest.raises(TypeError, match="define acquire"):
         Bypassed(pool)
+    with pytest.raises(TypeError, match="never calls acquire"):
+        type("Ignored", (mf.Statistics,), {"acquire": Stingy.acquire})(pool)
+    with pytest.raises(TypeError, match="must call super"):
+        type("Forgetful", (mf.Pool,), {"__init__": lambda self: None})().allocate(9)
     with pytest.raises(ValueError, match="were wanted"):
         Stingy(pool).allocate(9)
     with pytest.raises(NotImplementedError, match="define acquire"):
@@ -211,3 +216,18 @@ def test_a_python_upstream_is_still_whole_when_its_pool_is_collected_in_a_cycle(
     del upstream, cycle
     gc.collect()
     assert freed == [1]
+
+
+def test_scopes_in_several_threads_lose_no_call(pool):
+    counted = mf.Statistics(pool)
+    step = counted.scope("step")(lambda: None)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: [step() for _ in range(20_000)], range(4)))
+    assert counted.usage()["step"].calls == 80_000
+
+
+def test_a_limit_over_on_failure_reclaims_too(device):
+    limit = mf.Limit(mf.OnFailure(mf.DriverPool(device), lambda nbytes: False), 10 * MiB)
+    hoarder = mf.Pool(limit)
+    hoarder.allocate(8 * MiB).close()
+    assert limit.allocate(8 * MiB).nbytes == 8 * MiB

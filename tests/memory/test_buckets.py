@@ -58,7 +58,7 @@ def test_bins_serve_small_requests_and_the_upstream_the_rest(device):
     small = [bins.allocate(nbytes) for nbytes in (1, 512, 513, 4096)]
     assert (small[1].ptr - small[0].ptr, small[3].ptr - small[2].ptr) == (512, 4096)
     with bins.allocate(4097):
-        assert bins.stats().reserved_bytes == upstream.stats().used_bytes == 4 * MiB + 4097
+        assert bins.stats().reserved_bytes == upstream.stats().used_bytes == 128 * (512 + 4096) + 4097
     bins.audit()
 
 

@@ -80,6 +80,7 @@ def test_bad_arguments(cpu):
         mf.Pool("cpu:0")
     with pytest.raises(ValueError, match="more than max_bytes"):
         mf.Pool(mf.HostMemory(), max_bytes=10, initial_bytes=20)
+    assert mf.Pool(mf.HostMemory(), max_bytes=100, initial_bytes=100).stats().reserved_bytes == 0
     assert mf.Pool(mf.DeviceMemory(cpu), max_bytes="25%").max_bytes == cpu.total_bytes // 4
 
 
@@ -98,6 +99,7 @@ def test_fragmentation_does_not_defeat_a_device_pool(device, source):
     mf.trim()
     mf.configure(cpu_capacity="2GiB")
     pool, blocks = mf.Pool(source(device)), []
+    pool.allocate(device.total_bytes // 2).close()  # its slab must not be cut up for what follows
     with contextlib.suppress(mf.OutOfMemory):
         while True:
             blocks.append(pool.allocate(64 * MiB))

@@ -68,6 +68,8 @@ def test_one_switch_turns_pooling_off_and_keeps_the_pinned_cap():
         ({"device_pool": "bucket,rounding=pow2"}, "page, power2"),
         ({"device_pool": "max_bytes=lots"}, "'2GiB'"),
         ({"device_pool": "bucket,page_size=0"}, "cannot be 0"),
+        ({"host_pool": "bucket,reserve=5"}, "host_pool.*'5%'"),
+        ({"host_pool": "max_bytes=0.5"}, "'50%'"),
         ({"device_pool": "none", "pooling": "nope"}, "on, true, 1, off"),
     ],
 )
@@ -86,3 +88,20 @@ def test_the_environment_chooses_and_info_shows_it():
     assert lines.startswith("BucketPool(DriverPool(), rounding=power2, max_bytes=1 GiB")
     assert lines.endswith("HostMemory()")
     assert "Pool" not in run_python(code, MEMFERRY_POOLING="off")
+
+
+@pytest.mark.parametrize("pool_type", ["pool", "bucket", "binning"])
+def test_every_pool_type_keeps_to_its_idle_limit(pool_type):
+    mf.configure(device_pool=f"{pool_type},max_idle_bytes=16MiB")
+    buffers = [mf.get_resource().allocate(MiB) for _ in range(100)]
+    del buffers
+    assert mf.get_resource().stats().reserved_bytes <= 16 * MiB
+
+
+def test_tracing_keeps_the_resource_in_force(tmp_path):
+    own = mf.get_resource()
+    mf.configure(trace=tmp_path / "first.trace")
+    mf.configure(trace=tmp_path / "second.trace")
+    assert mf.get_resource().upstream is own
+    mf.configure(trace=None)
+    assert mf.get_resource() is own

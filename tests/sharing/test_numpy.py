@@ -78,3 +78,17 @@ def test_a_limit_gives_numpys_memory_error_and_a_pinned_cap_pageable_memory(cpu)
 def test_device_memory_is_refused(cpu):
     with pytest.raises(ValueError, match="host or pinned"), mf.numpy_allocator(mf.get_resource()):
         pass
+
+
+def test_a_python_resource_may_use_numpy_and_leaves_exceptions_alone(cpu):
+    backing = {}
+
+    def allocate(nbytes, stream):
+        array = np.empty(nbytes, np.uint8)
+        backing[array.ctypes.data] = array
+        return array.ctypes.data
+
+    resource = mf.CallbackMemory(allocate, lambda ptr, *_: backing.pop(ptr), kind="host")
+    with mf.numpy_allocator(resource), pytest.raises(IndexError):
+        np.ones(100_000)[10**7]
+    assert (resource.stats().total_buffers, backing) == (1, {})

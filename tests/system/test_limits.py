@@ -51,3 +51,13 @@ def test_version_one_groups(machine):
 def test_cpus_are_shared_among_ranks(machine, quota, allowed, ranks, share, lanes):
     machine("0::/\n", {"cpu.max": f"{quota} 100000\n"}, allowed, ranks)
     assert (limits.cpu_share(), limits.lane_count()) == (share, lanes)
+
+
+def test_the_page_cache_counts_as_available(machine):
+    files = {
+        "memory.max": "1000\n",
+        "memory.current": "900\n",
+        "memory.stat": "anon 300\ninactive_file 600\n",
+    }
+    machine("0::/\n", files)
+    assert limits._available_bytes.__wrapped__(0) == 700

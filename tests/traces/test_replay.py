@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 import memferry as mf
 from memferry.cli.main import app
 from memferry.memory.recipes import POOL_TYPES
-from memferry.traces.ranking import rank_pools
+from memferry.traces.ranking import rank_pools, script_of
+from memferry.traces.reading import read_trace
 from memferry.traces.replay import Script, VirtualMemory, play
 
 
@@ -96,3 +97,14 @@ def test_the_command_reports_bad_input_plainly(log, tmp_path):
     ):
         result = replay(*arguments)
         assert (result.exit_code, cause in result.stderr) == (1, True)
+
+
+def test_host_memory_is_replayed_with_the_host_pools_rules(cpu, tmp_path):
+    with mf.Recorder(mf.Pool(mf.HostMemory()), tmp_path / "host.trace") as recorder:
+        for nbytes in range(48 << 20, 129 << 20, 8 << 20):
+            recorder.allocate(nbytes).close()
+    (history,) = read_trace(recorder.path).histories
+    peaks = {
+        result.pool: result.peak_reserved_bytes for result in rank_pools(script_of(history), history.kind)
+    }
+    assert peaks["pool"] == recorder.stats().peak_reserved_bytes

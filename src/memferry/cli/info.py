@@ -10,6 +10,8 @@ from rich.text import Text
 
 import memferry as mf
 from memferry.backends.discovery import cuda_survey
+from memferry.configuration import NAMES
+from memferry.settings import setting
 from memferry.sizes import format_size
 from memferry.system import limits
 
@@ -31,6 +33,9 @@ def gather() -> dict[str, Any]:
         "devices": [_describe_device(device) for device in mf.devices()],
         "resources": {
             kind: _describe_stack(mf.get_resource(default, kind)) for kind in ("device", "pinned", "host")
+        },
+        "settings": {
+            name: str(value) for name in NAMES if (value := setting(name, default.name)) is not None
         },
         "cpus": limits.cpu_share(),
         "lanes": limits.lane_count(),
@@ -81,6 +86,7 @@ def show(facts: dict[str, Any]) -> None:
         rows.append((device["name"], f"{device['model']}, {memory}{default}"))
     rows += [(f"{kind} memory", stack) for kind, stack in facts["resources"].items()]
     rows += [
+        *(("setting", f"{name}={value}") for name, value in facts["settings"].items()),
         (
             "threads",
             f"lanes: {facts['lanes']}, CPUs: {facts['cpus']}, ranks on this machine: {facts['local_ranks']}",

@@ -65,7 +65,7 @@ def _read(path: Path, resource: str) -> Trace:
 
 def _replay_one(history: History) -> dict[str, Any]:
     script = script_of(history)
-    results = rank_pools(script)
+    results = rank_pools(script, history.kind)
     notes = history.notes()
     if len(history.failures):
         largest = format_size(int(history.records["nbytes"][history.failures].max()))

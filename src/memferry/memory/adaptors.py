@@ -69,6 +69,7 @@ class Limit(Adaptor):
     def __init__(self, upstream: Resource, max_bytes: Size) -> None:
         self.wrap(upstream)
         self.max_bytes = self.size_of(max_bytes)
+        self.reclaims = False
 
     def take(self, block: cython.pointer, stream: cython.pointer) -> int:
         claimed_bytes = native.load64(cython.address(self._claimed_bytes))

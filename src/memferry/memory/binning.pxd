@@ -1,5 +1,3 @@
-from libc.stdint cimport uint64_t
-
 from memferry.backends.base cimport StreamRef
 from memferry.memory.adaptors cimport Adaptor
 from memferry.memory.pool cimport Pool
@@ -16,10 +14,8 @@ cdef class Binning(Adaptor):
     cdef int _count
     cdef size_t _sizes[MOST_BINS]
     cdef void* _servers[MOST_BINS + 1]
-    cdef uint64_t _passed_bytes
 
     cdef int _bin_of(self, Block* block) noexcept nogil
     cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
     cdef Block slab_of(self, Block* block) noexcept nogil
-    cdef size_t reserved_now(self) noexcept nogil

@@ -15,7 +15,7 @@ from memferry.memory.resource import Resource
 from memferry.memory.stats import Stats
 from memferry.sizes import MiB, Size
 
-SLAB_BYTES = 2 * MiB
+SLAB_BYTES, SLAB_BLOCKS = 2 * MiB, 128  # the most for one slab
 
 
 @cython.no_gc_clear
@@ -24,14 +24,16 @@ class Binning(Adaptor):
     """Serves each request with a block of the smallest of `bins` that holds it, in stream order.
 
     Each bin cuts its blocks from its own slabs, so it cannot fragment. Larger requests go to `upstream`.
+    The bins share `max_idle_bytes` equally.
     """
 
     _pools: list[Pool]
     _sizes: list[int]
     _servers: list[cython.p_void]  # each bin's pool, then the upstream
-    _passed_bytes: int
 
-    def __init__(self, bins: Iterable[Size], upstream: Resource) -> None:
+    def __init__(
+        self, bins: Iterable[Size], upstream: Resource, *, max_idle_bytes: Size | None = None
+    ) -> None:
         self.wrap(upstream)
         self.reclaims = False
         if isinstance(bins, str) or not isinstance(bins, Iterable):
@@ -40,10 +42,13 @@ class Binning(Adaptor):
         if not 0 < len(sizes) <= MOST_BINS or not sizes[0]:
             raise ValueError(f"there must be from 1 to {MOST_BINS} bins, and none of size 0")
         self.bins = tuple(sizes)
-        self._pools = [Pool(upstream) for _ in sizes]
+        share_bytes = None if max_idle_bytes is None else self.size_of(max_idle_bytes) // len(sizes)
+        self._pools = [Pool(upstream, max_idle_bytes=share_bytes) for _ in sizes]
         self._count = len(sizes)
         for index, size in enumerate(sizes):
-            cython.cast(Pool, self._pools[index]).slab_bytes = max(SLAB_BYTES // size, 1) * size
+            cython.cast(Pool, self._pools[index]).slab_bytes = (
+                min(max(SLAB_BYTES // size, 1), SLAB_BLOCKS) * size
+            )
             self._sizes[index] = size
             self._servers[index] = cython.cast(cython.p_void, self._pools[index])
         self._servers[self._count] = cython.cast(cython.p_void, upstream)
@@ -62,19 +67,12 @@ class Binning(Adaptor):
         status = cython.cast(Resource, self._servers[index]).take(cython.address(whole), stream)
         if status == OK:
             block.address, block.token = whole.address, whole.token
-            if index == self._count:
-                native.add64(cython.address(self._passed_bytes), block.nbytes)
-            native.lock(cython.address(self.mutex))
-            self.count_taken(block.nbytes)
-            self.tally.peak_reserved_bytes = max(self.tally.peak_reserved_bytes, self.reserved_now())
-            native.unlock(cython.address(self.mutex))
+            self.count(block.nbytes, True)
         return status
 
     def give(self, block: cython.pointer, stream: cython.pointer) -> None:
         whole = cython.declare(Block, block[0])
         index = self._bin_of(cython.address(whole))
-        if index == self._count:
-            native.add64(cython.address(self._passed_bytes), -block.nbytes)
         self.count(block.nbytes, False)
         cython.cast(Resource, self._servers[index]).give(cython.address(whole), stream)
 
@@ -83,26 +81,19 @@ class Binning(Adaptor):
         index = self._bin_of(cython.address(whole))
         return cython.cast(Resource, self._servers[index]).slab_of(cython.address(whole))
 
-    def reserved_now(self) -> int:
-        nbytes = cython.declare(cython.size_t, self._passed_bytes)
-        for index in range(self._count):
-            nbytes += cython.cast(Resource, self._servers[index]).tally.reserved_bytes
-        return nbytes
-
     def stats(self) -> Stats:
-        """The bins' numbers together with the larger buffers'."""
-        each = [pool.stats() for pool in self._pools]
-        free_sizes = [size for size, stats in zip(self.bins, each, strict=True) if stats.free_bytes]
+        """As the upstream's, with the bins' free blocks counted as free."""
+        stats = super().stats()
         return replace(
-            Resource.stats(self),
-            reserved_bytes=self.reserved_now(),
-            free_bytes=sum([stats.free_bytes for stats in each]),
-            largest_gap_bytes=max(free_sizes, default=0),
+            stats, free_bytes=stats.free_bytes + sum([pool.stats().free_bytes for pool in self._pools])
         )
 
     def trim(self) -> int:
         """Give every slab with no live buffer back upstream. Returns the bytes that were released."""
-        return sum([pool.trim() for pool in self._pools])
+        before_bytes = self.reserved_now()
+        for pool in self._pools:
+            pool.trim()
+        return before_bytes - min(before_bytes, self.reserved_now())
 
     def audit(self) -> None:
         """Recount everything from scratch, slowly. Raises AssertionError if the bookkeeping is off."""

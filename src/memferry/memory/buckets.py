@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import cython
-from cython.cimports.memferry.backends.base import DEVICE
+from cython.cimports.memferry.backends.base import DEVICE, OK, RAISED
 from cython.cimports.memferry.memory.ranges import EXACT, Search, find
 
+from memferry.memory import hooks
 from memferry.memory.pool import Pool
 from memferry.memory.resource import Resource
 from memferry.memory.rounding import FunctionRounding, PageRounding, Power2Rounding, Rounding
@@ -24,6 +25,7 @@ class BucketPool(Pool):
     """
 
     _rounding: Rounding
+    reserve_bytes: int
 
     def __init__(
         self,
@@ -53,6 +55,8 @@ class BucketPool(Pool):
             raise ValueError(f"rounding must be 'page', 'power2' or a function, not {rounding!r}")
         self.rounding = rounding
         self.reserve_bytes = self.size_of(reserve)
+        if 0 < self.reserve_bytes <= 100:
+            raise ValueError(f"reserve={reserve} is that many bytes; write a share as '{reserve}%'")
 
     def size_for(self, nbytes: cython.pointer) -> int:
         return self._rounding.apply(nbytes) or Pool.size_for(self, nbytes)
@@ -60,19 +64,28 @@ class BucketPool(Pool):
     def slab_size_for(self, nbytes: int, held_bytes: int) -> int:
         return nbytes
 
-    def make_way(self, arena: cython.pointer, slab_bytes: int) -> None:
+    def make_way(self, arena: cython.pointer, slab_bytes: int) -> int:
         free_bytes = cython.declare(cython.size_t, 0)
         if not self.reserve_bytes:
-            return
+            return OK
         if self.memory_kind == DEVICE:
-            self.backend.measure_free(cython.address(free_bytes))
+            status = self.backend.measure_free(cython.address(free_bytes))
         else:
             self._step_out()
             with cython.gil:
-                free_bytes = available_bytes()
+                status = self._measure_host(cython.address(free_bytes))
             self._step_in()
-        if free_bytes < slab_bytes + self.reserve_bytes:
+        if not status and free_bytes < slab_bytes + self.reserve_bytes:
             self._shed(True)
+        return status
+
+    def _measure_host(self, free_bytes: cython.pointer) -> int:
+        try:
+            free_bytes[0] = available_bytes()
+        except BaseException as error:  # Ctrl-C
+            hooks.keep(error)
+            return RAISED
+        return OK
 
     def _find(self, arena: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
         return self._arenas.find(arena, nbytes, self.size_class_of(nbytes), EXACT)

@@ -46,7 +46,7 @@ cdef class Pool(Resource):
     cdef int size_for(self, size_t* nbytes) noexcept nogil
     cdef size_t slab_size_for(self, size_t nbytes, size_t held_bytes) noexcept nogil
     cdef int size_class_of(self, size_t nbytes) noexcept nogil
-    cdef void make_way(self, Arena* arena, size_t slab_bytes) noexcept nogil
+    cdef int make_way(self, Arena* arena, size_t slab_bytes) noexcept nogil
     cdef bint _is_at_hand(self, Slab* slab, Arena* arena) noexcept nogil
     cdef void _step_out(self) noexcept nogil
     cdef void _step_in(self) noexcept nogil

@@ -85,10 +85,8 @@ class Pool(Resource):
         initial = self.size_of(initial_bytes)
         if initial > self._max_bytes:
             raise ValueError(f"initial_bytes ({initial:,}) is more than max_bytes ({self._max_bytes:,})")
-        if initial:
-            self.slab_bytes = min(
-                native.round_up(initial, ALIGNMENT), self._max_bytes // ALIGNMENT * ALIGNMENT
-            )
+        self.slab_bytes = min(native.round_up(initial, ALIGNMENT), self._max_bytes // ALIGNMENT * ALIGNMENT)
+        if self.slab_bytes:
             with self.allocate(self.slab_bytes):
                 self._busy.oldest.initial = True
                 self._initial_bytes, self.slab_bytes = self.slab_bytes, 0
@@ -130,7 +128,7 @@ class Pool(Resource):
     def size_class_of(self, nbytes: int) -> int:
         return LARGE if nbytes > self._large_bytes else SMALL
 
-    def make_way(self, arena: cython.pointer, slab_bytes: int) -> None:
+    def make_way(self, arena: cython.pointer, slab_bytes: int) -> int:
         """Release idle slabs before fetching one. The mutex may be dropped meanwhile.
 
         A device pool trades its smallest idle slabs for the new one rather than reach a new peak. A
@@ -151,7 +149,8 @@ class Pool(Resource):
                         break
                 slab = slab.next
             if not smallest or not self._release(smallest):
-                return
+                break
+        return OK
 
     def _is_at_hand(self, slab: cython.pointer, arena: cython.pointer) -> bool:
         """Whether an idle slab waits for no other stream."""
@@ -220,6 +219,13 @@ class Pool(Resource):
 
     def _find(self, arena: cython.pointer, nbytes: int, search: Search) -> cython.pointer:
         item = self._arenas.find(arena, nbytes, LARGE, search) if nbytes > self._large_bytes else cython.NULL
+        # A much smaller block would strand the rest of an idle slab that is a good part of the device.
+        if (
+            item
+            and self.memory_kind == DEVICE
+            and item.nbytes > max(2 * nbytes, self.backend.total_bytes // 16)
+        ):
+            item = item if cython.cast(cython.pointer[Slab], item.slab).live_ranges else cython.NULL
         return item if item else self._arenas.find(arena, nbytes, SMALL, search)
 
     def _find_anywhere(self, arena: cython.pointer, nbytes: int) -> cython.pointer:
@@ -256,8 +262,9 @@ class Pool(Resource):
 
     def _grow(self, arena: cython.pointer, nbytes: int, stream: cython.pointer, found: cython.pointer) -> int:
         wanted = self.slab_size_for(nbytes, self.tally.reserved_bytes)
-        if self._idle.nbytes:
-            self.make_way(arena, wanted)
+        status = self.make_way(arena, wanted) if self._idle.nbytes else OK
+        if status:
+            return status
         held_bytes = self.tally.reserved_bytes + self._promised_bytes
         room = (self._max_bytes - min(held_bytes, self._max_bytes)) // ALIGNMENT * ALIGNMENT
         if room < nbytes:
@@ -377,6 +384,7 @@ class Pool(Resource):
 
     def trim(self) -> int:
         """Give every slab with no live buffer back upstream. Returns the bytes that were released."""
+        self.check_placed()
         native.lock(cython.address(self.mutex))
         self._await_parked(TRIM_PATIENCE_NS)
         released_bytes = self._shed(True)
@@ -387,6 +395,7 @@ class Pool(Resource):
 
     def stats(self) -> Stats:
         """The pool's numbers now."""
+        self.check_placed()
         native.lock(cython.address(self.mutex))
         tally = self.tally
         free_bytes = self._arenas.free_bytes()
@@ -398,6 +407,7 @@ class Pool(Resource):
         """Recount everything from scratch, slowly. Raises AssertionError if the bookkeeping is off."""
         carved_bytes = cython.declare(cython.size_t, 0)
         live_ranges = cython.declare(cython.size_t, 0)
+        self.check_placed()
         native.lock(cython.address(self.mutex))
         try:
             self._audit_slabs(

@@ -29,7 +29,9 @@ _ROUNDINGS = ("page", "power2")
 
 
 def binned_pool(upstream: Resource, bins: Any = DEFAULT_BINS, **limits: Any) -> Resource:
-    return Binning(bins, Pool(upstream, **limits))
+    if "max_idle_bytes" in limits:
+        limits["max_idle_bytes"] = upstream.size_of(limits["max_idle_bytes"]) // 2  # for each of the two
+    return Binning(bins, Pool(upstream, **limits), max_idle_bytes=limits.get("max_idle_bytes"))
 
 
 # Every kind of pool, for the commands that compare them. Each takes an upstream, and max_bytes if wanted.
@@ -48,6 +50,12 @@ class Recipe:
     options: dict[str, Any]
 
     def build(self, device: Device | None) -> Resource:
+        try:
+            return self._build(device)
+        except ValueError as error:
+            raise ValueError(f"{self.kind}_pool ({variable(f'{self.kind}_pool')}): {error}") from None
+
+    def _build(self, device: Device | None) -> Resource:
         options = _default_limits(self.kind) | self.options
         if self.pool_type in ("driver", "none"):
             options.pop("max_idle_bytes")

@@ -1,6 +1,7 @@
 """Recording what a resource does, for `memferry replay` and `memferry report`."""
 
 import os
+import weakref
 from functools import lru_cache
 
 import cython
@@ -116,6 +117,9 @@ class Recorder(Adaptor):
             file.flush(even_if_empty=True)
 
 
+_configured: "weakref.WeakSet[Resource]" = weakref.WeakSet()
+
+
 @lru_cache(maxsize=1)
 def _held_open(path: str | os.PathLike[str] | None, process: int) -> TraceFile | None:
     """Default resources come and go, and a later one must not start the file afresh."""
@@ -123,9 +127,14 @@ def _held_open(path: str | os.PathLike[str] | None, process: int) -> TraceFile |
 
 
 def as_configured(resource: Resource) -> Resource:
-    """A default resource, inside a recorder if the `trace` setting asks for one."""
+    """A resource in force: inside a recorder if the `trace` setting asks for one, and in no earlier one."""
     file = _held_open(setting("trace"), os.getpid())
-    return resource if file is None else Recorder(resource, file.path)
+    if resource in _configured:
+        resource = resource.upstream
+    if file is not None:
+        resource = Recorder(resource, file.path)
+        _configured.add(resource)
+    return resource
 
 
 def follow_trace_setting() -> None:

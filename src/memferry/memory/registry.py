@@ -35,14 +35,18 @@ def _default(device: Device | None, kind: int) -> Resource:
     return as_configured(recipe_in_force(KIND_NAMES[kind], device).build(device))
 
 
-def renew(kinds: list[str], only: Device | None) -> None:
-    """Replace the resources in force by what the settings now ask for. An error replaces none."""
+def renew(kinds: list[str], only: Device | None, trace: bool) -> None:
+    """Follow changed pool settings for some kinds, and perhaps a changed trace. An error replaces nothing."""
     replacements = []
-    for name in kinds:
-        kind = kind_named(name)
-        recipe_in_force(name, only)  # a bad setting is an error now, even if no device has started
+    for kind, name in KIND_NAMES.items():
         places = [device for device in list(_in_force[kind]) if only in (None, device)]
-        replacements += [(kind, device, _default(device, kind)) for device in places]
+        if name in kinds:
+            recipe_in_force(name, only)  # a misspelling is an error now, even if no device has started
+            replacements += [
+                (kind, device, _default(device, kind)) for device in ([None] if name == "host" else places)
+            ]
+        elif trace:
+            replacements += [(kind, device, as_configured(_in_force[kind][device])) for device in places]
     follow_trace_setting()
     for kind, device, resource in replacements:
         _in_force[kind][device] = resource

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cython
+from cython.cimports.cpython.object import PyObject
 from cython.cimports.memferry.backends.base import (
     AT_CAP,
     DEVICE,
@@ -41,13 +42,18 @@ LARGEST_BYTES = cython.declare(cython.size_t, LARGEST)
 before_trim: list[Callable[[], object]] = []
 foreign_caches: list[Callable[[], object]] = []
 
-trimmable: weakref.WeakSet[Resource] = weakref.WeakSet()
+trimmable: weakref.WeakValueDictionary[int, Resource] = weakref.WeakValueDictionary()
+
+
+def _all_resources() -> list[Resource]:
+    """Unlike iterating, `valuerefs` is safe while another thread makes a resource."""
+    return [resource for reference in trimmable.valuerefs() if (resource := reference()) is not None]
 
 
 def trim() -> int:
     """Make every resource give its idle memory back. Returns the bytes that were released."""
     _drop_finished()
-    return sum(resource.trim() for resource in list(trimmable))
+    return sum(resource.trim() for resource in _all_resources())
 
 
 def _drop_finished() -> None:
@@ -72,9 +78,12 @@ class Resource(Allocator):
     """
 
     upstream: Resource
+    placed: bool
+    _calls_hooks: bool
 
     def __init__(self, upstream: Resource | None = None, *, device: Any = None, kind: str = "device") -> None:
         """With an `upstream`, the device and the kind are that resource's."""
+        self._calls_hooks = True
         if upstream is not None:
             self.wrap(upstream)
         else:
@@ -87,9 +96,7 @@ class Resource(Allocator):
         Raise `MemoryError`, or return 0, if there is none.
         """
         if self.upstream is None:
-            raise NotImplementedError(
-                f"{type(self).__name__} must call Resource.__init__ and define acquire()"
-            )
+            raise NotImplementedError(f"{type(self).__name__} has no upstream, so it must define acquire()")
         return self.upstream.allocate(nbytes, stream)
 
     def release(self, ptr: int, nbytes: int, stream: Stream | None) -> None:
@@ -103,18 +110,21 @@ class Resource(Allocator):
             return self._take_in_python(block, stream)
 
     def give(self, block: cython.pointer, stream: cython.pointer) -> None:
+        # NumPy frees its temporaries while an exception is on its way up.
+        pending = cython.declare(cython.pointer[PyObject][3])
         with cython.gil:
+            native.PyErr_Fetch(pending, pending + 1, pending + 2)
             self._give_in_python(block, stream)
+            native.PyErr_Restore(pending[0], pending[1], pending[2])
 
     def _take_in_python(self, block: cython.pointer, stream: cython.pointer) -> int:
         try:
             memory = self.acquire(block.nbytes, self.device.stream_of(stream) if stream else None)
             if isinstance(memory, Buffer):
                 inner = cython.cast(Buffer, memory)
-                if inner.block.nbytes < block.nbytes or inner.resource.kind != self.kind:
-                    raise ValueError(
-                        f"{block.nbytes:,} bytes of {self.kind} memory were wanted, not a {inner!r}"
-                    )
+                elsewhere = inner.resource.kind != self.kind or inner.resource.device is not self.device
+                if inner.block.nbytes < block.nbytes or elsewhere:
+                    raise ValueError(f"{block.nbytes:,} bytes were wanted for {self!r}, not {inner!r}")
                 block.address = inner.address()
             else:
                 block.address = operator.index(memory or 0)
@@ -161,6 +171,7 @@ class Resource(Allocator):
             raise TypeError(f"upstream must be a memferry resource, not {type(upstream).__name__}")
         if self.upstream is not None:
             raise TypeError("a resource cannot be initialised twice")
+        cython.cast(Resource, upstream).check_placed()
         self.upstream = upstream
         self.place(self.upstream.device, self.upstream.memory_kind)
         self.pads, self.reclaims = self.upstream.pads, self.upstream.reclaims
@@ -169,12 +180,22 @@ class Resource(Allocator):
     def place(self, device: Device | None, kind: MemoryKind) -> int:
         if type(self).allocate is not Resource.allocate:
             raise TypeError("transfers and pools would bypass your allocate(): define acquire() instead")
+        if type(self).acquire is not Resource.acquire and not self._calls_hooks:
+            raise TypeError(
+                "a built-in resource never calls acquire(): subclass Resource, and wrap the built-in one"
+            )
         self.memory_kind = kind
         self.pads = True
         if device is not None:
             self.device = device
             self.backend = device.started()
-        trimmable.add(self)
+        self.placed = True
+        trimmable[id(self)] = self
+        return 0
+
+    def check_placed(self) -> int:
+        if not self.placed:
+            raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__")
         return 0
 
     def __repr__(self) -> str:
@@ -187,7 +208,7 @@ class Resource(Allocator):
         return KIND_NAMES[self.memory_kind]
 
     def allocate(self, nbytes: Size, stream: Any = None) -> Buffer:
-        """A buffer of undefined content, aligned to 256 bytes.
+        """A buffer of undefined content, aligned to 256 bytes unless a Python resource gives otherwise.
 
         Device memory may be used by later work on `stream` (by default, the device's default stream).
         Pinned and host memory may be used at once. Raises `OutOfMemory` if, with everything idle
@@ -223,6 +244,7 @@ class Resource(Allocator):
     def new_buffer(self, nbytes: int, stream: Any) -> Buffer:
         buffer = cython.declare(Buffer, Buffer.__new__(Buffer))
         order = cython.declare(cython.pointer[StreamRef], cython.NULL)
+        self.check_placed()
         if stream is not None and stream.ref.handle:
             stream.refuse_capture()
         release_postponed()
@@ -252,7 +274,7 @@ class Resource(Allocator):
         # Only the pools that count against the same cap can help.
         _drop_finished()
         ours = set(_stack_of(self))
-        for resource in list(trimmable):
+        for resource in _all_resources():
             if resource not in ours and ours.intersection(_stack_of(resource)):
                 resource.trim()
         return 0
@@ -278,6 +300,8 @@ class Resource(Allocator):
             limit = f"the device has {free} free of {total}. Close some buffers"
         else:
             limit = f"the process may use {format_size(memory_bytes())}. Close some buffers"
+        if not at_cap and cap_bytes is not None:
+            limit = f"its cap is {format_size(cap_bytes)} and {limit}"
         used, reserved = format_size(stats.used_bytes), format_size(stats.reserved_bytes)
         return (
             f"out of memory in {repr(self)[1:-1]}: {nbytes:,} bytes ({format_size(nbytes)}) wanted, "

@@ -113,7 +113,7 @@ class DeviceMemory(Source):
 @cython.no_gc_clear
 @cython.cclass
 class ManagedMemory(DeviceMemory):
-    """Device memory that the driver pages to and from the host, so that it may exceed the device's own.
+    """Device memory that the driver pages to and from the host, so that it may exceed a GPU's own.
 
     With `prefetch`, each new buffer is moved to the device at once instead of page by page.
     """

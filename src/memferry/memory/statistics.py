@@ -36,7 +36,7 @@ class Statistics(Adaptor):
     """Counts what passes through it, in all and within named scopes."""
 
     _open: cython.pointer
-    _usage: dict[str, Usage]
+    _usage: dict[str, list[int]]
 
     def __init__(self, upstream: Resource) -> None:
         self.wrap(upstream)
@@ -67,7 +67,8 @@ class Statistics(Adaptor):
 
     def usage(self) -> dict[str, Usage]:
         """The finished scopes that have a name, the highest peak first."""
-        return dict(sorted(self._usage.items(), key=lambda item: -item[1].peak_bytes))
+        usages = [(name, Usage(*totals)) for name, totals in list(self._usage.items())]
+        return dict(sorted(usages, key=lambda item: -item[1].peak_bytes))
 
     def report(self) -> str:
         """`usage` as a table."""
@@ -122,13 +123,12 @@ class Scope:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._leave()
         if self.name is not None:
-            before = self._statistics._usage.get(self.name) or Usage(0, 0, 0, 0)
-            self._statistics._usage[self.name] = Usage(
-                before.calls + 1,
-                max(before.peak_bytes, self.peak_bytes),
-                before.total_bytes + self.total_bytes,
-                before.buffers + self.buffers,
-            )
+            # No Python code runs between reading and writing, so no other thread gets in between.
+            totals = self._statistics._usage.setdefault(self.name, [0, 0, 0, 0])
+            totals[0] += 1
+            totals[1] = max(totals[1], self.peak_bytes)
+            totals[2] += self.total_bytes
+            totals[3] += self.buffers
 
     def __dealloc__(self) -> None:
         self._leave()

@@ -16,15 +16,20 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object)
 
 cdef enum:
-    CLASS_BYTES = 64
+    LINE_BYTES = 64
     SIZE_CLASSES = 64
     SPARES = 8
     ALL_SPARES = SIZE_CLASSES * SPARES
+
+cdef extern from *:
+    "static __thread int mf_allocating;"
+    bint allocating "mf_allocating"
 
 # It lies just before an array's data.
 cdef struct Label:
     size_t nbytes
     Block* block       # NULL if the memory is from the C heap
+    void* start        # and then, what malloc returned
 
 cdef struct Hook:
     PyDataMem_Handler handler

@@ -7,13 +7,14 @@ from typing import Any
 import cython
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.pycapsule import PyCapsule_Destructor, PyCapsule_GetPointer, PyCapsule_New
+from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import memcpy, memset, strcpy
 from cython.cimports.memferry.backends.base import DEVICE, OK, PINNED
 from cython.cimports.memferry.memory.allocator import Block
 from cython.cimports.memferry.sharing.numpy import (
     ALL_SPARES,
-    CLASS_BYTES,
+    LINE_BYTES,
     SIZE_CLASSES,
     SPARES,
     Hook,
@@ -38,6 +39,8 @@ SMALLEST_BYTES = cython.declare(cython.size_t, 32 << 10)
 HEADER_BYTES = cython.declare(cython.size_t, 64)  # a Block, then a Label
 LARGEST_BYTES = cython.declare(cython.size_t, LARGEST)
 LAZY_CLEAR_BYTES = cython.declare(cython.size_t, 32 << 20)  # where malloc too leaves it to the kernel
+
+allocating: bool  # for each thread
 
 # Like NumPy's own, this cache of small blocks is guarded by the GIL, which only `_realloc` may lack.
 spare_blocks = cython.declare(cython.p_void[ALL_SPARES])
@@ -87,19 +90,23 @@ def _destroy(capsule: Any) -> None:
 
 
 def _from_heap(nbytes: int, cleared: bool, has_gil: bool) -> cython.p_void:
-    size_class = nbytes // CLASS_BYTES
-    whole_bytes = cython.sizeof(Label) + (size_class + 1) * CLASS_BYTES
+    """Unlike malloc's, the data starts on a cache line, which NumPy's vector loops are quicker for."""
+    size_class = nbytes // LINE_BYTES
     if has_gil and size_class < SIZE_CLASSES and spare_counts[size_class]:
         spare_counts[size_class] -= 1
-        memory = spare_blocks[size_class * SPARES + spare_counts[size_class]]
-        if cleared:
-            memset(memory, 0, whole_bytes)
+        label = cython.cast(
+            cython.pointer[Label], spare_blocks[size_class * SPARES + spare_counts[size_class]]
+        )
+        label.nbytes = nbytes
     else:
-        memory = calloc(whole_bytes, 1) if cleared else malloc(whole_bytes)
-    label = cython.cast(cython.pointer[Label], memory)
-    if not label:
-        return cython.NULL
-    label[0] = Label(nbytes, cython.NULL)
+        start = malloc(cython.sizeof(Label) + (size_class + 2) * LINE_BYTES)
+        if not start:
+            return cython.NULL
+        data = native.round_up(cython.cast(uintptr_t, start) + cython.sizeof(Label), LINE_BYTES)
+        label = cython.cast(cython.pointer[Label], data) - 1
+        label[0] = Label(nbytes, cython.NULL, start)
+    if cleared:
+        memset(label + 1, 0, nbytes)
     return label + 1
 
 
@@ -114,8 +121,9 @@ def _take_after_reclaiming(resource: Resource, block: cython.pointer, status: in
 
 
 def _allocate(hook: cython.pointer, nbytes: int, cleared: bool, has_gil: bool) -> cython.p_void:
+    global allocating
     nbytes = min(nbytes, LARGEST_BYTES)
-    if nbytes < SMALLEST_BYTES:
+    if nbytes < SMALLEST_BYTES or allocating:  # a resource written in Python may itself use NumPy
         return _from_heap(nbytes, cleared, has_gil)
     # The kernel clears pages as they are touched, as it would for calloc. It takes whole huge pages.
     lazy = cython.declare(cython.bint, cleared and hook.anonymous and nbytes >= LAZY_CLEAR_BYTES)
@@ -123,15 +131,18 @@ def _allocate(hook: cython.pointer, nbytes: int, cleared: bool, has_gil: bool) -
     block = cython.declare(
         Block, Block(0, HEADER_BYTES + span_bytes + lazy * HUGE_PAGE_BYTES, cython.NULL, False)
     )
+    allocating = True
     status = cython.cast(Resource, hook.resource).take(cython.address(block), cython.NULL)
-    if status != OK and not _recover(hook, cython.address(block), status):
+    taken = cython.declare(cython.bint, status == OK or _recover(hook, cython.address(block), status))
+    allocating = False
+    if not taken:
         return _from_heap(nbytes, cleared, has_gil) if hook.pinned else cython.NULL
     block.untracked = hook.pinned  # any library may copy from it, on any stream
     start = block.address + HEADER_BYTES
     data = cython.cast(cython.p_char, native.round_up(start, HUGE_PAGE_BYTES) if lazy else start)
     header = cython.cast(cython.pointer[Block], data - HEADER_BYTES)
     header[0] = block
-    (cython.cast(cython.pointer[Label], data) - 1)[0] = Label(nbytes, header)
+    (cython.cast(cython.pointer[Label], data) - 1)[0] = Label(nbytes, header, cython.NULL)
     if cleared and not (lazy and madvise(data, span_bytes, MADV_DONTNEED) == 0):
         memset(data, 0, nbytes)
     return data
@@ -139,7 +150,7 @@ def _allocate(hook: cython.pointer, nbytes: int, cleared: bool, has_gil: bool) -
 
 def _deallocate(hook: cython.pointer, data: cython.p_void, has_gil: bool) -> None:
     label = cython.cast(cython.pointer[Label], data) - 1
-    size_class = label.nbytes // CLASS_BYTES
+    size_class = label.nbytes // LINE_BYTES
     if label.block:
         block = label.block[0]
         if native.Py_IsInitialized():
@@ -148,7 +159,7 @@ def _deallocate(hook: cython.pointer, data: cython.p_void, has_gil: bool) -> Non
         spare_blocks[size_class * SPARES + spare_counts[size_class]] = label
         spare_counts[size_class] += 1
     else:
-        free(label)
+        free(label.start)
 
 
 def _recover(hook: cython.pointer, block: cython.pointer, status: int) -> bool:

@@ -1,7 +1,9 @@
 """How many CPUs and how much memory this process may really use."""
 
+import functools
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,13 +33,23 @@ def memory_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What the process could still take. In a control group, the page cache counts as taken."""
-    lines = _read(Path("/proc/meminfo")).splitlines()
-    room = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
+    """What the process could still take, as of at most a twentieth of a second ago."""
+    return _available_bytes(int(time.monotonic() * 20))
+
+
+@functools.lru_cache(maxsize=1)
+def _available_bytes(moment: int) -> int:
+    room = [kibibytes * 1024 for kibibytes in _field(Path("/proc/meminfo"), "MemAvailable:")]
     for group in _groups("memory"):
-        for limit, usage in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
+        for limit, usage, cache in (
+            ("max", "current", "inactive_file"),
+            ("limit_in_bytes", "usage_in_bytes", "total_inactive_file"),
+        ):
             if allowed := _numbers(group / f"memory.{limit}"):
-                room.append(allowed[0] - sum(_numbers(group / f"memory.{usage}")))
+                used_bytes = sum(_numbers(group / f"memory.{usage}")) - sum(
+                    _field(group / "memory.stat", cache)
+                )
+                room.append(allowed[0] - used_bytes)
     return max(0, min(room) if room else memory_bytes())
 
 
@@ -74,6 +86,10 @@ def _groups(controller: str) -> Iterator[Path]:
 def _numbers(path: Path) -> list[int]:
     """The limits in a control group file; "max" and -1 mean that there is none."""
     return [int(word) for word in _read(path).split() if word.isdecimal()]
+
+
+def _field(path: Path, name: str) -> list[int]:
+    return [int(words[1]) for line in _read(path).splitlines() if (words := line.split())[0] == name]
 
 
 def _read(path: Path) -> str:

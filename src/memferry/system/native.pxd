@@ -1,4 +1,5 @@
 # What Python cannot say: threads, atomics and processor hints.
+from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef extern from "<pthread.h>" nogil:
@@ -30,6 +31,8 @@ cdef extern from "Python.h" nogil:
     void* PyGILState_GetThisThreadState()
     void* _PyThreadState_UncheckedGet()
     # The caller holds the GIL.
+    void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
+    void PyErr_Restore(PyObject*, PyObject*, PyObject*)
     void keep_object "Py_XINCREF"(void*)
     void drop_object "Py_XDECREF"(void*)
 

@@ -4,8 +4,10 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from memferry.errors import OutOfMemory
+from memferry.memory.buckets import BucketPool
 from memferry.memory.recipes import POOL_TYPES
 from memferry.memory.resource import Resource
 from memferry.memory.trace_format import FREE
@@ -16,6 +18,8 @@ MOST_TIMED_RUNS = 5
 CAPACITY_STEP = 1.005
 SPARE_STEPS = 900_000  # for runs that only refine a figure, and that a long trace goes without
 CRITERIA = ("smallest_capacity_bytes", "peak_reserved_bytes", "seconds")
+
+Builder = Callable[[int | None], tuple[Resource, Resource]]
 
 
 @dataclass(frozen=True)
@@ -44,32 +48,41 @@ def script_of(history: History) -> Script:
     return Script.from_events(actions == FREE, addresses, sizes * (actions != FREE), streams)
 
 
-def rank_pools(script: Script) -> list[Result]:
+def rank_pools(script: Script, kind: str = "device") -> list[Result]:
     """A result for each pool type, the best first."""
-    results = [_try_pool(script, name, make) for name, make in POOL_TYPES.items()]
+    results = [_try_pool(script, name, partial(_build, make, kind)) for name, make in POOL_TYPES.items()]
     return sorted(results, key=lambda result: [getattr(result, name) for name in CRITERIA])
 
 
-def _try_pool(script: Script, name: str, make: Callable[..., Resource]) -> Result:
+def _build(make: Callable[..., Resource], kind: str, capacity_bytes: int | None) -> tuple[Resource, Resource]:
+    """A pool, and the virtual memory under it."""
+    memory = VirtualMemory(capacity_bytes, kind)
+    pool = make(memory)
+    if isinstance(pool, BucketPool):
+        pool.reserve_bytes = 0  # it would measure this machine's memory
+    return pool, memory
+
+
+def _try_pool(script: Script, name: str, build: Builder) -> Result:
     times = []
     for _ in range(min(1 + SPARE_STEPS // max(len(script), 1), MOST_TIMED_RUNS)):
-        memory = VirtualMemory()
-        outcome = play(script, make(memory))
+        pool, memory = build(None)
+        outcome = play(script, pool)
         if not outcome.completed:
             raise OutOfMemory("the trace needs more memory than can be addressed")
         times.append(outcome.seconds)
     stats = memory.stats()
-    capacity_bytes = _smallest_capacity(script, make, stats.peak_reserved_bytes)
+    capacity_bytes = _smallest_capacity(script, build, stats.peak_reserved_bytes)
     return Result(name, min(times), stats.peak_reserved_bytes, capacity_bytes, stats.total_buffers)
 
 
-def _smallest_capacity(script: Script, make: Callable[..., Resource], ample_bytes: int) -> int:
+def _smallest_capacity(script: Script, build: Builder, ample_bytes: int) -> int:
     """All pools are tried on the same ladder of capacities, so that equals come out equal."""
     if not ample_bytes:
         return 0
 
     def fits(capacity_bytes: int) -> bool:
-        return bool(play(script, make(VirtualMemory(capacity_bytes))).completed)
+        return bool(play(script, build(capacity_bytes)[0]).completed)
 
     rungs = math.ceil(math.log(ample_bytes / script.peak_bytes, CAPACITY_STEP))
     ladder = [math.ceil(script.peak_bytes * CAPACITY_STEP**rung) for rung in range(rungs)]

@@ -17,7 +17,7 @@ from cython.cimports.memferry.traces.replay import MOST_STREAMS, Slot, Step
 
 from memferry.backends.cpu import CpuBackend
 from memferry.backends.device import Device
-from memferry.memory.resource import Resource
+from memferry.memory.resource import Resource, kind_named
 from memferry.memory.sources import Source
 from memferry.sizes import LARGEST, Size
 from memferry.traces.pairing import UNPAIRED, partners
@@ -32,14 +32,14 @@ _VIRTUAL_DEVICE = Device("virtual", 0, "CPU", partial(CpuBackend, -2, LARGEST, N
 @cython.no_gc_clear
 @cython.cclass
 class VirtualMemory(Source):
-    """Made-up device addresses, for at most `capacity_bytes` at a time. Never read or write its buffers."""
+    """Made-up addresses, for at most `capacity_bytes` at a time. Never read or write its buffers."""
 
     capacity_bytes: int
     _held_bytes: int
     _issued_bytes: int
 
-    def __init__(self, capacity_bytes: Size | None = None) -> None:
-        self.place(_VIRTUAL_DEVICE, DEVICE)
+    def __init__(self, capacity_bytes: Size | None = None, kind: str = "device") -> None:
+        self.place(None if kind == "host" else _VIRTUAL_DEVICE, kind_named(kind))
         self.capacity_bytes = LARGEST if capacity_bytes is None else self.size_of(capacity_bytes)
 
     def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:

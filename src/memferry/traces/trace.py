@@ -25,6 +25,11 @@ class History:
     has_slabs: bool = True  # and the reserved bytes
     has_times: bool = True
 
+    @property
+    def kind(self) -> str:
+        """Of memory. An RMM log does not say, and is taken for a device's."""
+        return next((kind for kind in ("pinned", "host") if kind in self.resource.split()), "device")
+
     @cached_property
     def event_count(self) -> int:
         return int(np.count_nonzero(self.records["action"] != RESERVED))

@@ -9,7 +9,7 @@ from cython.cimports.memferry.arrays.frameworks import lookup
 from cython.cimports.memferry.backends import discovery
 from cython.cimports.memferry.backends.base import HOST, PINNED
 from cython.cimports.memferry.memory.registry import current
-from cython.cimports.memferry.transfer.handle import new_transfer
+from cython.cimports.memferry.transfer.handle import finish_tree, hand_over, new_transfer
 from cython.cimports.memferry.transfer.plan import new_plan
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES
 
@@ -159,10 +159,13 @@ def _run(
             cython.cast(Framework, source.framework).secure(source, False)
         plan.add(targets[index], source)
     plan.run()
+    if wait:
+        hand_over(targets, named, True)
+        return finish_tree(result, chosen) if targets and chosen is not None and chosen.wraps_late else result
     transfer = new_transfer(plan.jobs, result, targets, chosen)
-    if wait or named is not None:
+    if named is not None:
         transfer.hand_over(named)
-    return transfer.finished_result() if wait else transfer
+    return transfer
 
 
 def _copy(dst: Any, src: Any, stream: Any, blocking: bool, to_host: bool) -> Any:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import cython
 from cython.cimports.libc.stdint import uintptr_t
-from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.memferry.backends.base import HOST, OK, Region
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer import segments
@@ -52,7 +52,6 @@ class Cargo:
     def __dealloc__(self) -> None:
         for index in range(self._segment_count):
             free(self._segments[index].axes)
-        free(self._segments)
         free(self._spans)
 
     def pack(self) -> int:
@@ -63,12 +62,13 @@ class Cargo:
         region = cython.declare(Region, Region(HOST, 0, 0, 0))
         if len(self.pairs) > 1:
             self.pairs.sort(key=_near_address)
-        self._spans = cython.cast(cython.pointer[Span], calloc(len(self.pairs) + 1, cython.sizeof(Span)))
-        self._segments = cython.cast(
-            cython.pointer[Segment], calloc(len(self.pairs) + 1, cython.sizeof(Segment))
+        count = len(self.pairs)
+        self._spans = cython.cast(
+            cython.pointer[Span], malloc(count * (cython.sizeof(Span) + cython.sizeof(Segment)))
         )
-        if not (self._spans and self._segments):
+        if not self._spans:
             raise MemoryError
+        self._segments = cython.cast(cython.pointer[Segment], self._spans + count)
         self.nbytes = 0
         for near, far in self.pairs:
             if far is None:

@@ -15,9 +15,9 @@ cdef class Transfer:
     cdef bint _handed_over
     cdef object __weakref__
 
-    cdef object finished_result(self)
     cdef int hand_over(self, Stream stream) except -1
 
 
 cdef Transfer new_transfer(list jobs, object result, list made, Framework framework)
+cdef bint hand_over(list made, Stream stream, bint first) except -1
 cdef object finish_tree(object tree, Framework framework)

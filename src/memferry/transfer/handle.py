@@ -84,9 +84,6 @@ class Transfer:
             else:
                 job.join(consumer)
         self.hand_over(consumer)
-        return self.finished_result()
-
-    def finished_result(self) -> Any:
         if self._late_wrapper is not None:
             self._result, self._late_wrapper = finish_tree(self._result, self._late_wrapper), None
         return self._result
@@ -104,17 +101,25 @@ class Transfer:
         return self.result()
 
     def hand_over(self, stream: Stream | None) -> int:
-        """Note that the new device arrays will be used on `stream`, or on their framework's current one."""
-        view = cython.declare(View)
-        for view in self._made:
-            if view.device is not None:
-                framework = cython.cast(Framework, view.framework)
-                consumer = framework.current_stream(view.device) if stream is None else stream
-                if consumer.device is not view.device:
-                    return 0
-                framework.hand_over(view, consumer, not self._handed_over)
-        self._handed_over = True
+        if hand_over(self._made, stream, not self._handed_over):
+            self._handed_over = True
         return 0
+
+
+def hand_over(made: list[View], stream: Stream | None, first: bool) -> bool:
+    """Note that new device arrays will be used on `stream`, or on their framework's current one.
+
+    False if the stream is of another device.
+    """
+    view = cython.declare(View)
+    for view in made:
+        if view.device is not None:
+            framework = cython.cast(Framework, view.framework)
+            consumer = framework.current_stream(view.device) if stream is None else stream
+            if consumer.device is not view.device:
+                return False
+            framework.hand_over(view, consumer, first)
+    return True
 
 
 def finish_tree(tree: Any, framework: Framework) -> Any:

@@ -68,6 +68,7 @@ cdef class Job(Task):
     cdef void run_piece(self, uint64_t piece) noexcept nogil
     cdef int _wait_for_lanes(self, size_t chunk) noexcept nogil
     cdef int _submit(self, Goal goal) noexcept nogil
+    cdef size_t _chunks_at_once(self, size_t chunk) noexcept nogil
     cdef int _seal(self) noexcept nogil
     cdef int _step(self, Goal goal) noexcept nogil
     cdef void _close(self, int status) noexcept nogil

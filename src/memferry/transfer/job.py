@@ -39,17 +39,19 @@ from memferry.transfer.staging import Staging
 CHUNK_BYTES = cython.declare(cython.size_t, 4 << 20)
 SMALLEST_CHUNK_BYTES = cython.declare(cython.size_t, 256 << 10)
 UNSTAGED_CHUNK_BYTES = cython.declare(cython.size_t, 64 << 20)
-PIECE_BYTES = cython.declare(cython.size_t, 256 << 10)
+PIECE_BYTES = cython.declare(cython.size_t, 128 << 10)
 SMALLEST_PIECE_BYTES = cython.declare(cython.size_t, 64 << 10)
 # The link runs at under half speed over lines that sit in a core's own cache, so a slot must have
 # left it by the time that its turn comes again.
 UP_SLOTS = cython.declare(cython.size_t, 8)
 DOWN_SLOTS = cython.declare(cython.size_t, 16)
-SOLO_BYTES = cython.declare(cython.size_t, 256 << 10)  # the caller is quicker alone
+SOLO_BYTES = cython.declare(cython.size_t, 128 << 10)  # the caller is quicker alone
 WAKING_BYTES = cython.declare(cython.size_t, 2 << 20)
 BURST_NS = cython.declare(int64_t, 400_000)
-CACHED_BACKLOG = cython.declare(cython.size_t, 5)  # chunks
-CACHED_FROM_BYTES = cython.declare(cython.size_t, 384 << 20)
+CACHED_BACKLOG = cython.declare(cython.size_t, 4)  # chunks
+CACHED_FROM_BYTES = cython.declare(cython.size_t, 128 << 20)
+PAIRING_BACKLOG = cython.declare(cython.size_t, 3)  # chunks
+TAIL_BYTES = cython.declare(cython.size_t, 16 << 20)  # nothing would push these out of the lanes' caches
 FLAG_WORDS = cython.declare(cython.size_t, 16)  # a cache line for each flag
 HEALTH_CHECK_NS = cython.declare(int64_t, 50_000_000)
 
@@ -238,7 +240,7 @@ class Job(Task):
         past_cache = cython.declare(cython.bint, True)
         if self.cargo.direction == DOWN:
             past_cache = self.cargo.nbytes > SMALL_BYTES
-        elif self.cargo.nbytes >= CACHED_FROM_BYTES:
+        elif self.cargo.nbytes >= CACHED_FROM_BYTES and start + TAIL_BYTES < self.cargo.nbytes:
             # Ordinary stores are slower, but the device reads the shared cache faster than memory that is
             # being written. They pay while the lanes are well ahead of the link.
             past_cache = chunk + 1 < native.load32(self._flags) + CACHED_BACKLOG
@@ -263,19 +265,31 @@ class Job(Task):
                 if not _is_eager(goal):
                     break
                 status = self._wait_for_lanes(chunk - lead)
+            count = 1 if _is_eager(goal) else self._chunks_at_once(chunk)
+            if not count:
+                break
             start = chunk * self._chunk_bytes
+            nbytes = min(count * self._chunk_bytes, self.cargo.nbytes - start)
             staged = self._ring + chunk % max(self._slots, 1) * self._chunk_bytes
-            self._last_flag += 1
-            status = status or self.cargo.queue(
-                start, min(self._chunk_bytes, self.cargo.nbytes - start), staged, self._stream
-            )
+            self._last_flag += count
+            status = status or self.cargo.queue(start, nbytes, staged, self._stream)
             # A flag takes the device 2 us, and nobody will look at those of a retired job.
             if goal != RETIRED:
                 status = status or self.backend.write_flag(self._stream, self._flags, self._last_flag)
-            if self.end and chunk + 1 == self._chunks:
+            if self.end and chunk + count == self._chunks:
                 status = status or self.backend.record(self.end, self._stream)
-            self._submitted += 1
+            self._submitted += count
         return status
+
+    def _chunks_at_once(self, chunk: int) -> int:
+        """Each upload leaves the link idle for 7 us, so while it has enough to do, chunks go in pairs."""
+        if self.cargo.direction != UP or not self.cargo.staged or self.cargo.nbytes <= SMALL_BYTES:
+            return 1
+        if chunk % self._slots + 1 == self._slots or chunk + 1 == self._chunks:
+            return 1
+        if self._moved > chunk + 1:
+            return 2
+        return 0 if self._last_flag >= native.load32(self._flags) + PAIRING_BACKLOG else 1
 
     def _seal(self) -> int:
         """A download ends with the lanes' work, so move the end event behind that."""

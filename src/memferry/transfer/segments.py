@@ -15,7 +15,9 @@ PAGE_BYTES = cython.declare(cython.size_t, 4096)
 
 
 def lay_out(segment: cython.pointer, offset: int, host: View, device: View) -> int:
-    """Fill in a zeroed segment. The caller frees its `axes`."""
+    """Fill in a segment. The caller frees its `axes`."""
+    segment.ndim = 0
+    segment.axes = cython.NULL
     segment.offset = offset
     segment.nbytes = segment.run_bytes = host.nbytes
     segment.host = cython.cast(cython.p_char, host.address)

@@ -3,8 +3,9 @@
 import os
 
 import cython
-from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, NOT_READY, OK
+from cython.cimports.memferry.memory.allocator import Block
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer.staging import Reservation
 
@@ -51,10 +52,10 @@ class Staging:
         Work that is `blockable` is queued behind a user's stream, which may stand still for any length
         of time. It is kept to pools of its own, which other work may use too.
         """
-        reservation = cython.cast(cython.pointer[Reservation], calloc(1, cython.sizeof(Reservation)))
+        reservation = cython.cast(cython.pointer[Reservation], malloc(cython.sizeof(Reservation)))
         if not reservation:
             return NO_MEMORY
-        reservation.block.nbytes = nbytes
+        reservation[0] = Reservation(Block(0, nbytes, cython.NULL, False), cython.NULL, 0, cython.NULL)
         status = self._try(reservation, 2 * bulk + blockable)
         if status:
             self.reap(True)
@@ -138,8 +139,8 @@ def _abandon_parent_memory() -> None:
     """A forked child has none of it mapped, and must not unmap what comes to lie at those addresses."""
     for staging in _by_device.values():
         native.keep_object(cython.cast(cython.p_void, staging))
-        trimmable.difference_update(staging.pools)
         for pool in staging.pools:
+            trimmable.pop(id(pool), None)
             _forget_slabs(pool, cython.cast(Pool, pool)._busy.oldest)
             _forget_slabs(pool, cython.cast(Pool, pool)._idle.oldest)
     _by_device.clear()

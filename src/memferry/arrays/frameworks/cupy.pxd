@@ -6,6 +6,9 @@ from memferry.backends.device cimport Device, Stream
 cdef class CuPy(Framework):
     cdef object _cupy
     cdef object _cuda
+    cdef object _unowned
+    cdef object _pointer
+    cdef object _ndarray
 
     cpdef View read(self, object array)
     cpdef Stream current_stream(self, Device device)

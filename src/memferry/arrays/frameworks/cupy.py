@@ -15,6 +15,8 @@ class CuPy(Framework):
         self.can_assign = True
         self._cupy = import_extra("cupy")
         self._cuda = self._cupy.cuda
+        self._unowned, self._pointer = self._cuda.UnownedMemory, self._cuda.MemoryPointer
+        self._ndarray = self._cupy.ndarray
 
     def read(self, array: Any) -> View:
         memory = array.data
@@ -35,10 +37,10 @@ class CuPy(Framework):
         return 0
 
     def wrap_device(self, view: View) -> Any:
-        memory = self._cuda.UnownedMemory(view.address, view.nbytes, view.keeper, view.stream.device.index)
+        memory = self._unowned(view.address, view.nbytes, view.keeper, view.stream.device.index)
         strides = None if view.row_major else view.strides
         try:
-            return self._cupy.ndarray(view.shape, view.dtype, self._cuda.MemoryPointer(memory, 0), strides)
+            return self._ndarray(view.shape, view.dtype, self._pointer(memory, 0), strides)
         except ValueError as error:
             raise TypeError(f"CuPy has no arrays of dtype {view.dtype}") from error
 

@@ -101,12 +101,14 @@ def _peers(device: mf.Device, kind: str) -> dict[str, Player]:
         peers["RMM pool"] = _by_address(rmm.mr.PoolMemoryResource(source, 2 * GiB))
         if kind == "device":
             peers["RMM arena"] = _by_address(rmm.mr.ArenaMemoryResource(source, 4 * GiB))
+            pool = rmm.mr.PoolMemoryResource(source, 2 * GiB)
+            peers["RMM binning"] = _by_address(rmm.mr.BinningMemoryResource(pool, 8, 20))
     return peers
 
 
-def _seconds_per_step(players: dict[str, Player], script: Script) -> dict[str, float]:
+def _seconds_per_step(players: dict[str, Player], script: Script, rounds: int = 0) -> dict[str, float]:
     return race(
-        {name: Contender(play, lambda: script, repeats=len(script)) for name, play in players.items()}
+        {name: Contender(play, lambda: script, repeats=len(script)) for name, play in players.items()}, rounds
     )
 
 
@@ -130,22 +132,26 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
 
     for pattern, script in _scripts(largest_bytes).items():
         case = f"Allocate and free, {kind}, {pattern}"
-        times = _seconds_per_step({"ours": _dropping(resource.allocate), **peers}, script)
-        ours = times.pop("ours")
-        yield from against_fastest(case, ours, times, 2 if on_gpu else None)
-        for recipe in list(POOL_TYPES)[1:] if kind == "device" else ():
-            other = POOL_TYPES[recipe](mf.DriverPool(device))
-            seconds = _seconds_per_step({"ours": _dropping(other.allocate)}, script)["ours"]
-            _check_blocks(other, script)
-            yield from against_fastest(f"{case}, {recipe}", seconds, times, 2 if on_gpu else None)
+        others = {
+            f", {name}": POOL_TYPES[name](mf.DriverPool(device))
+            for name in POOL_TYPES
+            if name != "pool" and kind == "device"
+        }
+        players = {label: _dropping(each.allocate) for label, each in {"": resource, **others}.items()}
         if kind == "pinned":
-            seen = _seconds_per_step({"ours": _dropping(with_address)}, script)["ours"]
-            yield from against_fastest(f"{case}, address read", seen, times, None)
+            players[", address read"] = _dropping(with_address)
+        times = _seconds_per_step(players | peers, script)
+        for label in players:
+            yield from against_fastest(
+                case + label, times[label], {name: times[name] for name in peers}, 2 if on_gpu else None
+            )
+        for other in others.values():
+            _check_blocks(other, script)
         # Every other block is freed, which leaves as many gaps as there are live blocks.
         crowd = [resource.allocate(256) for _ in range(2 * crowd_size)][::2]
         crowded = _seconds_per_step({"ours": _dropping(resource.allocate)}, script)["ours"]
         _check_blocks(resource, script)
-        yield Row(f"{case}, {len(crowd):,} live", "s", crowded, "with few live", ours, 0.5)
+        yield Row(f"{case}, {len(crowd):,} live", "s", crowded, "with few live", times[""], 0.5)
         del crowd
 
 
@@ -153,7 +159,7 @@ def adaptors(device: mf.Device, largest_bytes: int) -> Iterator[Row]:
     pool = mf.Pool(mf.DriverPool(device))
     stacks = {"bare": pool, "Limit": mf.Limit(pool, "100%"), "Statistics": mf.Statistics(pool)}
     players = {name: _dropping(stack.allocate) for name, stack in stacks.items()}
-    times = _seconds_per_step(players, _scripts(largest_bytes)["same size"])
+    times = _seconds_per_step(players, _scripts(largest_bytes)["same size"], rounds=15)
     for name in ("Limit", "Statistics"):
         yield Row(
             f"{name} adds to an allocation and its free",

@@ -135,9 +135,12 @@ def many_threads(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
         with repeating(upload), ThreadPoolExecutor(32) as threads:
             return _p99([sample for times in threads.map(work, tensors, results) for sample in times])
 
-    ours, upload = "32 threads download 64 KiB beside uploads, p99", _checked_upload(device, data)
-    latency = p99(mf.to_host, upload)
-    yield Row(
-        ours, "s", latency, ".cpu() beside .cuda()", p99(torch.Tensor.cpu, torch.from_numpy(data).cuda), 1
-    )
-    yield Row(ours, "s", latency, ".cpu() beside to_device", p99(torch.Tensor.cpu, upload), 1)
+    upload = _checked_upload(device, data)
+    plain = {
+        ".cpu() beside .cuda()": p99(torch.Tensor.cpu, torch.from_numpy(data).cuda),
+        ".cpu() beside to_device": p99(torch.Tensor.cpu, upload),
+    }
+    for label, framework in (("", "numpy"), (", PyTorch", "torch")):
+        latency = p99(partial(mf.to_host, framework=framework), upload)
+        for name, theirs in plain.items():
+            yield Row(f"32 threads download 64 KiB beside uploads, p99{label}", "s", latency, name, theirs, 1)

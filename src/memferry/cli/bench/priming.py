@@ -35,7 +35,7 @@ class Trial:
         "Total",
         "Peak held",
     )
-    CAPTION: ClassVar[str] = "A round allocates every block and frees it."
+    CAPTION: ClassVar[str] = "A round allocates every block and frees it. A CPU device has no pool to prime."
 
     workload: str
     prime_bytes: int

@@ -39,7 +39,11 @@ def numpy_arrays(largest_bytes: int) -> Iterator[Row]:
     for nbytes in NUMPY_BYTES:
         if nbytes <= largest_bytes:
             values = np.random.default_rng(0).random(nbytes // 4, np.float32)
-            for name, work in (("a * a + a", _temporaries), ("zeros, filled", _zeros)):
+            for name, work in (
+                ("a * a + a", _temporaries),
+                ("zeros, filled", _zeros),
+                ("empty, untouched", _empty),
+            ):
                 times = race(
                     {label: _within(context, partial(work, values), nbytes) for label, context in _CONTEXTS},
                     7,
@@ -64,6 +68,10 @@ def _temporaries(values: Any) -> Any:
     return values * values + values
 
 
+def _empty(values: Any) -> Any:
+    return np.empty(values.shape, values.dtype).shape
+
+
 def _zeros(values: Any) -> Any:
     result = np.zeros(values.shape, values.dtype)
     result += values
@@ -71,9 +79,9 @@ def _zeros(values: Any) -> Any:
 
 
 def _within(
-    context: Callable[[], AbstractContextManager[Any]], work: Callable[[], Any], nbytes: int
+    context: Callable[[], AbstractContextManager[Any]], work: "partial[Any]", nbytes: int
 ) -> Contender:
-    repeats = min(max(8 * MiB // nbytes, 1), 2000)
+    repeats = 2000 if work.func is _empty else min(max(8 * MiB // nbytes, 1), 2000)
 
     def call(_: None) -> None:
         with context():
