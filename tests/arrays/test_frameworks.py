@@ -81,6 +81,12 @@ def test_tensors_without_plain_memory_are_refused(device, kind):
         mf.to_device(ODD_TENSORS[kind]())
 
 
+def test_a_lazily_negated_tensor_and_a_subclass(device):
+    source = mf.to_device(torch.tensor([1 + 2j, 3 - 4j]))
+    assert mf.to_host(source.conj().imag).tolist() == [-2, 4]
+    assert mf.to_host(source.real.as_subclass(type("Tagged", (torch.Tensor,), {}))).tolist() == [1, 3]
+
+
 def test_swapped_complex_numbers_become_a_tensor(device):
     assert mf.to_host(mf.to_device(np.array([1 + 2j], ">c16"), framework="torch")).tolist() == [1 + 2j]
 

@@ -29,6 +29,22 @@ cdef struct Versioned:
     uint64_t flags
     Tensor tensor
 
+ctypedef int (*Describer)(PyObject* array, Tensor* out) noexcept
+
+cdef struct Exchange:
+    uint32_t major
+    uint32_t minor
+    void* previous
+    void* allocate
+    void* export
+    void* wrap
+    Describer describe
+
+cdef enum:
+    DEVICE_CPU = 1
+    DEVICE_CUDA = 2
+    CODE_COMPLEX = 5
+
 cdef extern from "Python.h":
     object PyCapsule_New(void*, const char*, void (*)(PyObject*) noexcept)
     bint capsule_is "PyCapsule_IsValid"(PyObject*, const char*)
@@ -39,4 +55,6 @@ cdef void _delete_managed(void* managed) noexcept nogil
 cdef void _delete_versioned(void* managed) noexcept nogil
 cdef void _destroy_capsule(PyObject* capsule) noexcept
 cdef object export(View view, int device_type, int device_id, bint versioned)
+cdef View view_of(Tensor* tensor, object owner)
+cdef Describer describer_of(object kind) except? NULL
 cpdef View read(object capsule)

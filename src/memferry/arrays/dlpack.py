@@ -8,6 +8,10 @@ from cython.cimports.cpython.object import PyObject
 from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.arrays.dlpack import (
+    DEVICE_CPU,
+    DEVICE_CUDA,
+    Describer,
+    Exchange,
     Managed,
     PyCapsule_New,
     Tensor,
@@ -21,7 +25,7 @@ from cython.cimports.memferry.system import native
 from memferry.arrays import dtypes
 from memferry.arrays.view import View
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = DEVICE_CPU, DEVICE_CUDA, 3, 13
 READ_ONLY_FLAG = 1
 
 _FLOAT8S = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
@@ -35,6 +39,7 @@ _NAMES = {
     **{(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8S, start=7)},
 }
 _CODES = {name: code for code, name in _NAMES.items()}
+_dtypes = cython.declare(dict, {})
 
 
 @cache
@@ -112,15 +117,35 @@ def read(capsule: Any) -> View:
         readonly = bool(managed.flags & READ_ONLY_FLAG)
     else:
         raise BufferError("__dlpack__ did not return an unused DLPack capsule")
-    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
+    view = view_of(cython.address(tensor), capsule)
+    if view is None:
         raise TypeError(
             f"DLPack type {tensor.code} of {tensor.bits} bits in {tensor.lanes} lanes is not supported"
         )
-    dtype = dtypes.by_name(_NAMES[tensor.code, tensor.bits])
+    view.readonly = readonly
+    return view
+
+
+def view_of(tensor: cython.pointer, owner: object) -> View | None:
+    """None if the type is not one that we know."""
+    key = cython.declare(object, tensor.code << 8 | tensor.bits)
+    dtype = _dtypes.get(key)
+    if dtype is None and (tensor.code, tensor.bits) in _NAMES:
+        dtype = _dtypes[key] = dtypes.by_name(_NAMES[tensor.code, tensor.bits])
+    if dtype is None or tensor.lanes != 1:
+        return None
     shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
     strides = None
     if tensor.strides:
-        strides = tuple([tensor.strides[axis] * dtype.itemsize for axis in range(tensor.ndim)])
-    view = describe(cython.cast(uintptr_t, tensor.data) + tensor.byte_offset, shape, strides, dtype, capsule)
-    view.readonly = readonly
-    return view
+        strides = tuple([tensor.strides[axis] * (tensor.bits // 8) for axis in range(tensor.ndim)])
+    return describe(cython.cast(uintptr_t, tensor.data) + tensor.byte_offset, shape, strides, dtype, owner)
+
+
+def describer_of(kind: type) -> Describer:
+    """The C function with which a library describes its arrays in place, or NULL if it has none."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    handle = cython.cast(cython.pointer[PyObject], capsule)
+    if not capsule_is(handle, "dlpack_exchange_api"):
+        return cython.NULL
+    exchange = cython.cast(cython.pointer[Exchange], capsule_content(handle, "dlpack_exchange_api"))
+    return exchange.describe if exchange.major == 1 else cython.NULL

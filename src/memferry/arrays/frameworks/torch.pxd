@@ -1,3 +1,4 @@
+from memferry.arrays.dlpack cimport Describer
 from memferry.arrays.frameworks.base cimport Framework
 from memferry.arrays.view cimport View
 from memferry.backends.device cimport Device, Stream
@@ -9,7 +10,8 @@ cdef class Torch(Framework):
     cdef dict _ours_by_handle
     cdef dict _theirs
     cdef dict _places
-    cdef dict _types
+    cdef Describer _describe
+    cdef tuple _plain_classes
     cdef object _from_numpy
     cdef size_t _size_step
 
@@ -23,5 +25,6 @@ cdef class Torch(Framework):
     cpdef object wrap_host(self, object array)
     cpdef int hand_over(self, View view, Stream stream, bint first) except -1
     cpdef int secure(self, View view, bint written) except -1
-    cdef tuple _learn(self, object torch_dtype)
+    cdef View _read_plain(self, object array)
+    cdef View _read_any(self, object array)
     cdef object _their_stream(self, Stream stream)

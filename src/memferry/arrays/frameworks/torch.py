@@ -5,6 +5,10 @@ from typing import Any
 
 import cython
 from cython.cimports import numpy as cnp
+from cython.cimports.cpython.exc import PyErr_Clear
+from cython.cimports.cpython.object import PyObject
+from cython.cimports.memferry.arrays import dlpack
+from cython.cimports.memferry.arrays.dlpack import CODE_COMPLEX, DEVICE_CPU, DEVICE_CUDA
 from cython.cimports.memferry.arrays.frameworks.base import numpy_of
 from cython.cimports.memferry.arrays.view import describe
 from cython.cimports.memferry.backends import discovery
@@ -23,7 +27,6 @@ cnp.import_array()
 class Torch(Framework):
     _ours_by_handle: dict[int, Stream]
     _theirs: dict[Stream, Any]
-    _types: dict[Any, tuple[Any, int, bool]]
     _places: dict[Device, Any]
     _size_step: int
 
@@ -35,13 +38,41 @@ class Torch(Framework):
         self._ours_by_handle = {}
         self._theirs = {}
         self._places = {}
-        self._types = {}
+        self._describe = dlpack.describer_of(self._torch.Tensor)
+        self._plain_classes = (self._torch.Tensor, self._torch.nn.Parameter)
         self._from_numpy = self._torch.from_numpy
 
     def read(self, array: Any) -> View:
+        view = self._read_plain(array)
+        if view is None:
+            view = self._read_any(array)
+        if view.device is not None:
+            view.stream = self.current_stream(view.device)
+        return view
+
+    def _read_plain(self, array: Any) -> View | None:
+        """An ordinary tensor, in one C call: asking for each attribute takes a tenth of a small transfer."""
+        tensor = cython.declare(dlpack.Tensor)
+        if not self._describe or type(array) not in self._plain_classes or array.is_neg():
+            return None
+        if self._describe(cython.cast(cython.pointer[PyObject], array), cython.address(tensor)):
+            PyErr_Clear()
+            return None
+        if (
+            not tensor.data
+            or tensor.code == CODE_COMPLEX
+            or tensor.device_type not in (DEVICE_CPU, DEVICE_CUDA)
+        ):
+            return None
+        view = dlpack.view_of(cython.address(tensor), array)
+        if view is not None and tensor.device_type == DEVICE_CUDA:
+            view.device = discovery.device(tensor.device_id)
+        return view
+
+    def _read_any(self, array: Any) -> View:
         on_gpu = array.is_cuda
-        dtype, itemsize, may_be_complex = self._types.get(array.dtype) or self._learn(array.dtype)
-        is_lazy = array.is_neg() or (may_be_complex and array.is_conj())
+        dtype = from_torch(array.dtype)
+        is_lazy = array.is_neg() or array.is_conj()
         tensor = array.detach().resolve_conj().resolve_neg() if is_lazy else array
         try:
             address, steps = tensor.data_ptr(), tensor.stride()
@@ -52,17 +83,12 @@ class Torch(Framework):
                 f"this {type(array).__name__} on {array.device} has no plain memory, so it cannot be moved"
             )
         view = describe(
-            address, tuple(tensor.shape), tuple([step * itemsize for step in steps]), dtype, tensor
+            address, tuple(tensor.shape), tuple([step * dtype.itemsize for step in steps]), dtype, tensor
         )
         view.readonly = is_lazy
         if on_gpu:
             view.device = discovery.device(tensor.get_device())
-            view.stream = self.current_stream(view.device)
         return view
-
-    def _learn(self, torch_dtype: Any) -> tuple[Any, int, bool]:
-        facts = (from_torch(torch_dtype), torch_dtype.itemsize, torch_dtype.is_complex)
-        return self._types.setdefault(torch_dtype, facts)
 
     def current_stream(self, device: Device) -> Stream:
         if device.started().host_visible or self._raw_stream is None:
