@@ -1,7 +1,7 @@
 """Commands and their options."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from memferry.cli.bench import alloc as alloc_cases
 from memferry.cli.bench import pooling as pooling_cases
 from memferry.cli.bench import priming as priming_cases
 from memferry.cli.bench import transfers as transfer_cases
+from memferry.cli.bench.measure import Case
 from memferry.cli.bench.report import run_cases
 from memferry.sizes import KiB, parse_size
 
@@ -38,11 +39,19 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(1) from error
 
 
-def _largest_bytes(text: str, device: mf.Device) -> int:
-    nbytes = parse_size(text, device.total_bytes)
-    if nbytes < KiB:
-        raise ValueError("--largest must be at least 1KiB")
-    return nbytes
+def _run_sized(
+    cases: Callable[[mf.Device, int], Mapping[str, Case]],
+    device: str | None,
+    largest: str,
+    only: str,
+    as_json: bool,
+) -> None:
+    with _plain_errors():
+        place = mf.device(device)
+        largest_bytes = parse_size(largest, place.total_bytes)
+        if largest_bytes < KiB:
+            raise ValueError("--largest must be at least 1KiB")
+        run_cases(cases(place, largest_bytes), place, only, as_json)
 
 
 @app.command()
@@ -75,9 +84,7 @@ def transfers(
     device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
     """Time uploads and downloads, alone and beside other work."""
-    with _plain_errors():
-        place = mf.device(device)
-        run_cases(transfer_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)
+    _run_sized(transfer_cases.cases, device, largest, only, as_json)
 
 
 @bench.command()
@@ -85,9 +92,7 @@ def alloc(
     device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
     """Time allocating and freeing, pinning, waste, and NumPy on our pool."""
-    with _plain_errors():
-        place = mf.device(device)
-        run_cases(alloc_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)
+    _run_sized(alloc_cases.cases, device, largest, only, as_json)
 
 
 @bench.command()
@@ -95,9 +100,7 @@ def priming(
     device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
     """Time the driver's pool, primed with several sizes or not at all."""
-    with _plain_errors():
-        place = mf.device(device)
-        run_cases(priming_cases.cases(place, _largest_bytes(largest, place)), place, only, as_json)
+    _run_sized(priming_cases.cases, device, largest, only, as_json)
 
 
 @bench.command()

@@ -11,6 +11,7 @@ cdef class Adaptor(Resource):
     cdef Block slab_of(self, Block* block) noexcept nogil
     cdef size_t reserved_now(self) noexcept nogil
     cdef void count(self, size_t nbytes, bint taken) noexcept nogil
+    cdef void count_more(self, size_t nbytes, bint taken) noexcept nogil
 
 
 cdef class Limit(Adaptor):

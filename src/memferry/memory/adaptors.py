@@ -45,7 +45,11 @@ class Adaptor(Resource):
             self.count_taken(nbytes)
         else:
             self.count_given(nbytes)
+        self.count_more(nbytes, taken)
         native.unlock(cython.address(self.mutex))
+
+    def count_more(self, nbytes: int, taken: bool) -> None:
+        """For subclasses. The mutex is held."""
 
     def stats(self) -> Stats:
         """The buffers that passed through here, and the memory that the upstream reserves."""

@@ -14,7 +14,7 @@ cdef class Statistics(Adaptor):
     cdef Counts* _open
     cdef dict _usage
 
-    cdef void count(self, size_t nbytes, bint taken) noexcept nogil
+    cdef void count_more(self, size_t nbytes, bint taken) noexcept nogil
 
 
 cdef class Scope:

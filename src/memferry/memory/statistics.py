@@ -42,12 +42,7 @@ class Statistics(Adaptor):
         self.wrap(upstream)
         self._usage = {}
 
-    def count(self, nbytes: int, taken: bool) -> None:
-        native.lock(cython.address(self.mutex))
-        if taken:
-            self.count_taken(nbytes)
-        else:
-            self.count_given(nbytes)
+    def count_more(self, nbytes: int, taken: bool) -> None:
         counts = self._open
         while counts:
             counts.net_bytes += cython.cast(int64_t, nbytes) * (1 if taken else -1)
@@ -55,7 +50,6 @@ class Statistics(Adaptor):
             counts.total_bytes += nbytes * taken
             counts.buffers += taken
             counts = counts.next
-        native.unlock(cython.address(self.mutex))
 
     def scope(self, name: Any = None) -> Any:
         """Count within a `with` block or, as a decorator, within each call of a function.
