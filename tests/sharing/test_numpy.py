@@ -80,6 +80,12 @@ def test_device_memory_is_refused(cpu):
         pass
 
 
+def test_an_uninitialised_resource_is_refused(cpu):
+    forgetful = type("Forgetful", (mf.Pool,), {"__init__": lambda self: None})()
+    with pytest.raises(TypeError, match="must call super"), mf.numpy_allocator(forgetful):
+        np.ones(MiB)
+
+
 def test_a_python_resource_may_use_numpy_and_leaves_exceptions_alone(cpu):
     backing = {}
 

@@ -54,6 +54,11 @@ def test_a_resources_own_error_comes_through():
         play(churn(), mf.BucketPool(VirtualMemory(), rounding=lambda nbytes: nbytes // 0))
 
 
+def test_an_uninitialised_resource_is_refused():
+    with pytest.raises(TypeError, match="must call super"):
+        play(churn(), type("Forgetful", (mf.Pool,), {"__init__": lambda self: None})())
+
+
 def test_the_smallest_capacity_fits():
     script = churn()
     for result in rank_pools(script):

@@ -66,6 +66,7 @@ def numpy_allocator(resource: Resource | None = None) -> Iterator[Resource]:
 
 def _new_handler(resource: Resource) -> Any:
     """A capsule, which every array holds and which holds the resource."""
+    resource.check_placed()
     if resource.memory_kind == DEVICE:
         raise ValueError("NumPy needs host or pinned memory, not device memory")
     hook = cython.cast(cython.pointer[Hook], calloc(1, cython.sizeof(Hook)))

@@ -138,6 +138,7 @@ def play(script: Script, resource: Resource) -> Outcome:
     """
     if script is None or resource is None:
         raise TypeError("play() takes a script and a resource")
+    resource.check_placed()
     refs = cython.declare(cython.pointer[StreamRef][MOST_STREAMS])
     streams = []
     for index, stream_id in enumerate(script.stream_ids):
