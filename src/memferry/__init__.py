@@ -1,5 +1,8 @@
 """Arrays on and off a GPU at the speed of the link, through pooled memory."""
 
+import importlib
+from typing import Any
+
 from memferry.arrays.array import Array
 from memferry.arrays.create import empty, pinned_empty, zeros
 from memferry.backends.device import Device, Event, Stream
@@ -24,6 +27,9 @@ from memferry.transfer.api import copy, to_device, to_host
 from memferry.transfer.handle import Transfer
 
 __version__ = "0.1.0"
+
+# Imported on first use, as they need an extra or would double the time that importing memferry takes.
+_LATE_MODULES: dict[str, str] = {}
 
 __all__ = [
     "Aligned",
@@ -68,3 +74,13 @@ __all__ = [
     "using",
     "zeros",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE_MODULES:
+        raise AttributeError(f"module 'memferry' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(_LATE_MODULES[name]), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATE_MODULES})

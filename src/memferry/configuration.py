@@ -19,7 +19,7 @@ def configure(*, device: Any = None, **options: Any) -> None:
     * `default_device`: what `device=None` means.
     * `device_pool`, `pinned_pool`, `host_pool`: the default resources, such as "bucket,max_bytes=4GiB".
     * `pooling`: False turns all three off.
-    * `trace`: a file in which the default resources record what they do.
+    * `trace`: a file in which the resources in force record what they do.
     * `threads`: how many lanes copy between pageable and pinned memory.
     * `cpu_devices`, `cpu_capacity`: how many CPU devices there are, and the size of each one's memory.
 

@@ -1,6 +1,8 @@
 """The exceptions that memferry raises, and the log that its slower paths report to."""
 
 import functools
+import importlib
+from typing import Any
 
 
 class Error(Exception):
@@ -17,6 +19,14 @@ class DeviceError(Error, RuntimeError):
 
 class FormatError(Error, ValueError):
     """A file is not what it claims to be."""
+
+
+def import_extra(name: str, extra: str | None = None) -> Any:
+    """An optional library, or an error that names the extra that brings it."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"this needs {name}: install memferry's [{extra or name}] extra") from error
 
 
 @functools.lru_cache(maxsize=256)

@@ -82,7 +82,7 @@ def resource(make):
 
 
 def test_live_buffers_are_aligned_and_keep_their_bytes(resource):
-    contents = [noise(nbytes, seed=nbytes) for nbytes in (1, 255, 256, 257, 4097, MiB + 1, 5 * MiB)]
+    contents = [noise(nbytes, seed=nbytes) for nbytes in (1, 255, 256, 257, 4097, MiB + 1, 33 * MiB)]
     buffers = [resource.allocate(content.nbytes) for content in contents]
     mf.copy(buffers, contents).wait()
     for buffer, content in zip(buffers, contents, strict=True):

@@ -104,9 +104,15 @@ def test_a_bad_target_is_named_and_nothing_is_written(device, bad, cause):
     assert not good.any()
 
 
-@pytest.mark.parametrize("data", [None, 3, "text", object(), [1.0, 2.0]])
-def test_what_is_no_array_is_refused(device, data):
-    with pytest.raises(TypeError, match=r"expected an array|not an array"):
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        *[(data, "expected an array") for data in (None, 3, "text", object())],
+        ([1.0, 2.0], "a list of numbers is not an array"),
+    ],
+)
+def test_what_is_no_array_is_refused(device, data, cause):
+    with pytest.raises(TypeError, match=cause):
         mf.to_device(data)
 
 

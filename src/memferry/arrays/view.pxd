@@ -28,6 +28,7 @@ cdef class View:
     cdef readonly uintptr_t high
     cdef public object owner
     cdef public object framework
+    cdef public object file
     cdef public Device device
     cdef public Stream stream
     cdef public bint readonly

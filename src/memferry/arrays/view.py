@@ -34,6 +34,7 @@ class View:
     high: int
     owner: Any  # the array that the user sees
     framework: Any
+    file: Any  # an OpenFile, if the addresses are offsets in one
     device: Device | None  # None for host memory
     stream: Any  # the Stream on which device memory is ready
     readonly: bool
@@ -105,6 +106,7 @@ class View:
         view = describe(address, shape, strides, dtype, self.owner)
         view.device, view.stream, view.readonly = self.device, self.stream, self.readonly
         view.framework, view.buffer, view.keeper = self.framework, self.buffer, self.keeper
+        view.file = self.file
         return view
 
     def as_numpy(self) -> Any:

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 
 from memferry.arrays.view cimport View
 from memferry.backends.base cimport Backend, Region
@@ -28,6 +28,8 @@ cdef class Cargo:
     cdef bint staged
     cdef size_t nbytes
     cdef list pairs
+    cdef dict file_names
+    cdef uint64_t _file_failure
     cdef list _target_lows
     cdef list _target_reaches
     cdef Span* _spans
@@ -40,6 +42,7 @@ cdef class Cargo:
     cdef bint _extends_last_span(self, View previous, View near, Region* region) except -1
     cdef size_t _segment_at(self, size_t offset) noexcept nogil
     cdef void move(self, size_t start, size_t nbytes, char* staged, bint past_cache) noexcept nogil
+    cdef int check_files(self) except -1
     cdef void touch(self, size_t offset) noexcept nogil
     cdef int queue(self, size_t start, size_t nbytes, char* staged, uintptr_t stream) noexcept nogil
     cdef int _copy(self, uintptr_t* nears, uintptr_t* fars, size_t* sizes, size_t count, uintptr_t stream) noexcept nogil

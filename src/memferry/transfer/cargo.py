@@ -4,12 +4,13 @@ from bisect import bisect_left
 from itertools import accumulate
 
 import cython
-from cython.cimports.libc.stdint import uintptr_t
+from cython.cimports.libc.stdint import uint32_t, uint64_t, uintptr_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.memferry.backends.base import HOST, OK, Region
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer import segments
 from cython.cimports.memferry.transfer.cargo import DOWN, UP, Direction, Span
+from cython.cimports.memferry.transfer.open_file import check_access
 from cython.cimports.memferry.transfer.segments import Segment
 
 from memferry.arrays.view import View
@@ -41,6 +42,8 @@ class Cargo:
     nbytes: int
     # The dense end on `device`, then the far end. With no far end, a framework's kernel fills the near one.
     pairs: list[tuple[View, View]]
+    file_names: dict[int, str] | None  # by descriptor, if any far end is a file
+    _file_failure: int  # the first one: the descriptor in the upper half, the cause in the lower
     _backend: Backend
     _peer: Backend | None  # the far ends' device, if it is another one
     _target_lows: list[int] | None
@@ -89,6 +92,9 @@ class Cargo:
             if self.staged:
                 self._segment_count += 1
                 segments.lay_out(self._segments + self._segment_count - 1, offset, far, near)
+            if far.file is not None:
+                self.file_names = self.file_names or {}
+                self.file_names[far.file.descriptor] = far.file.name
             previous = near
         return 0
 
@@ -122,15 +128,28 @@ class Cargo:
         segment = self._segments + self._segment_at(start)
         while segment < self._segments + self._segment_count and segment.offset < end:
             low, high = max(start, segment.offset), min(end, segment.offset + segment.nbytes)
-            if low < high:
+            if low < high and not (segment.descriptor >= 0 and self._file_failure):
                 at = staged + (low - start)
-                segments.move(segment, low - segment.offset, high - low, at, self.direction == UP, past_cache)
+                failure = segments.move(
+                    segment, low - segment.offset, high - low, at, self.direction == UP, past_cache
+                )
+                if failure:
+                    record = cython.cast(uint64_t, segment.descriptor) << 32 | cython.cast(uint32_t, failure)
+                    native.exchange64(cython.address(self._file_failure), 0, record)
             segment += 1
+
+    def check_files(self) -> int:
+        """Raise if a lane could not read or write a file. The job runs to its end all the same."""
+        if self.file_names is None or not self._file_failure:
+            return 0
+        return check_access(
+            cython.cast(cython.int, self._file_failure), self.file_names[self._file_failure >> 32]
+        )
 
     def touch(self, offset: int) -> None:
         """Fault in the host page that will receive a byte of the stream."""
         segment = self._segments + self._segment_at(offset)
-        if not segment.ndim and offset - segment.offset < segment.nbytes:
+        if not segment.ndim and segment.descriptor < 0 and offset - segment.offset < segment.nbytes:
             native.touch(segment.host + (offset - segment.offset))
 
     def queue(self, start: int, nbytes: int, staged: cython.p_char, stream: int) -> int:
@@ -176,7 +195,7 @@ class Cargo:
     def writes_to(self, view: View) -> bool:
         if self._target_lows is None:
             targets = [pair[self.direction == DOWN] for pair in self.pairs]
-            extents = sorted([(target.low, target.high) for target in targets])
+            extents = sorted([(target.low, target.high) for target in targets if target.file is None])
             self._target_reaches = list(accumulate([high for _, high in extents], max))
             self._target_lows = [low for low, _ in extents]
         before = bisect_left(self._target_lows, view.high)

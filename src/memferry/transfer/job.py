@@ -424,7 +424,8 @@ class Job(Task):
             )
         if self._unpinnable:
             report_slow_path("the system pins no more memory, so bulk transfers use a small ring", warn=True)
-        return self.backend.check(self.status, "transfer")
+        self.backend.check(self.status, "transfer")
+        return self.cargo.check_files()
 
     def join(self, stream: Stream) -> int:
         """Hold later work on `stream` behind the job."""

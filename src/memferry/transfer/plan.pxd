@@ -24,6 +24,7 @@ cdef class Plan:
     cdef int add(self, View dst, View src) except -1
     cdef int _add_dense(self, View dst, View src) except -1
     cdef Route _route(self, Device device, Direction direction, bint staged, Backend peer)
+    cdef bint _add_users(self, Precedence before, View view) except -1
     cdef Precedence _users_of(self, View view)
     cdef View _as_host(self, View view)
     cdef View _rearranged(self, View src, tuple strides)

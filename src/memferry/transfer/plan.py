@@ -80,6 +80,8 @@ class Plan:
             elif not src.is_laid_out_like(dst) or (src.low < dst.high and dst.low < src.high):
                 src = self._rearranged(src, dst.dense_strides())
         if src.device is None and dst.device is None:
+            if src.file is not None or dst.file is not None:
+                raise ValueError("the other end of a file's transfer must be on a device")
             self._host_copies = self._host_copies or []
             self._host_copies.append((dst, src))
             return 0
@@ -92,7 +94,7 @@ class Plan:
         pinned = cython.declare(cython.bint, False)
         if far.device is not None:
             route = self._route(device, ACROSS, False, None if far.device is device else far.device.started())
-        elif far.fresh and far.buffer.resource.memory_kind == HOST:
+        elif far.file is not None or (far.fresh and far.buffer.resource.memory_kind == HOST):
             route = self._route(device, DOWN if near is src else UP, True, None)
         else:
             region = device.started().locate(far.low)
@@ -100,8 +102,8 @@ class Plan:
             reachable = pinned and far.high <= region.start + region.nbytes
             direct = reachable and far.swap_unit == near.swap_unit and far.is_laid_out_like(near)
             route = self._route(device, DOWN if near is src else UP, not direct, None)
-        route.before.add_users_of(near, self._stream is None)
-        written = route.before.add_users_of(far, self._stream is None)
+        self._add_users(route.before, near)
+        written = self._add_users(route.before, far)
         if pinned and not far.fresh:
             # Other libraries' copies to and from pinned memory run in stream order.
             route.before.add_stream(cython.cast(Framework, far.framework).current_stream(device))
@@ -132,16 +134,20 @@ class Plan:
         self._routes.append(route)
         return route
 
+    def _add_users(self, before: Precedence, view: View) -> bool:
+        """A caller who names a stream vouches for the users that we could not keep track of."""
+        return before.add_users_of(view, self._stream is None)
+
     def _users_of(self, view: View) -> Precedence:
         before = new_precedence()
-        before.add_users_of(view, self._stream is None)
+        self._add_users(before, view)
         before.add_stream(self.named_stream(view.device))
         return before
 
     def _as_host(self, view: View) -> View:
         """A CPU device's array as host memory, for a device of another kind."""
         before = new_precedence()
-        before.add_users_of(view, self._stream is None)
+        self._add_users(before, view)
         before.wait()
         host = view.part(view.address, view.shape, view.strides, view.dtype)
         host.device = host.stream = None

@@ -52,7 +52,7 @@ class Precedence:
                 self.add_stream(stream)
             if unknown_too and view.buffer.block.untracked and not view.fresh:
                 self.add_stream(view.device.behind_everything())
-        writers = None if view.fresh else jobs_writing(view)
+        writers = None if view.fresh or view.file is not None else jobs_writing(view)
         if writers:
             self.jobs = list(dict.fromkeys((self.jobs or []) + writers))
         return bool(writers)
@@ -100,7 +100,7 @@ class Route:
             return False
         dst = cython.declare(View, self.cargo.pairs[0][0])
         src = cython.declare(View, self.cargo.pairs[0][1])
-        if src.swap_unit or not src.is_laid_out_like(dst):
+        if src.swap_unit or src.file is not None or not src.is_laid_out_like(dst):
             return False
         stream = cython.declare(Stream, self._own_stream(named, True))
         self.before.impose_on(stream)

@@ -8,14 +8,15 @@ cdef struct Axis:
 cdef struct Segment:
     size_t offset
     size_t nbytes
-    char* host
+    char* host         # or the offset in a file
+    int descriptor     # of that file, else -1
     size_t run_bytes   # so many bytes lie together on the host
     int swap_unit
     int ndim           # the axes around a run, innermost first
     Axis* axes
 
 cdef int lay_out(Segment* segment, size_t offset, View host, View device) except -1
-cdef void move(Segment* segment, size_t start, size_t nbytes, char* staged, bint upload, bint past_cache) noexcept nogil
+cdef int move(Segment* segment, size_t start, size_t nbytes, char* staged, bint upload, bint past_cache) noexcept nogil
 cdef void _move_strided(Segment* segment, size_t start, size_t nbytes, char* staged, bint upload) noexcept nogil
 cdef void _copy_runs(char* dst, Py_ssize_t dst_step, char* src, Py_ssize_t src_step, size_t run_bytes, size_t count) noexcept nogil
 cdef void _copy_past_cache(char* dst, char* src, size_t nbytes) noexcept nogil

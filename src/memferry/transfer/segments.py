@@ -6,6 +6,7 @@ from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.arrays.view import outermost_first
 from cython.cimports.memferry.system import native
+from cython.cimports.memferry.transfer.open_file import read_exactly, write_exactly
 from cython.cimports.memferry.transfer.segments import Axis, swap16, swap32, swap64
 
 from memferry.arrays.view import View
@@ -21,9 +22,12 @@ def lay_out(segment: cython.pointer, offset: int, host: View, device: View) -> i
     segment.offset = offset
     segment.nbytes = segment.run_bytes = host.nbytes
     segment.host = cython.cast(cython.p_char, host.address)
+    segment.descriptor = -1 if host.file is None else host.file.descriptor
     segment.swap_unit = host.swap_unit ^ device.swap_unit
     if host.is_laid_out_like(device):
         return 0
+    if host.file is not None:
+        raise ValueError("an array in a file must be laid out as the one on the device is")
     segment.axes = cython.cast(cython.pointer[Axis], malloc(len(host.shape) * cython.sizeof(Axis)))
     if not segment.axes:
         raise MemoryError
@@ -46,11 +50,18 @@ def lay_out(segment: cython.pointer, offset: int, host: View, device: View) -> i
 
 def move(
     segment: cython.pointer, start: int, nbytes: int, staged: cython.p_char, upload: bool, past_cache: bool
-) -> None:
-    """Move bytes [start, start + nbytes) of the segment to or from staging memory."""
+) -> int:
+    """Move bytes [start, start + nbytes) of the segment to or from staging memory. Only a file can fail."""
+    failure = cython.declare(cython.int, 0)
     if segment.swap_unit and not upload:
         _swap(staged, nbytes, segment.swap_unit)
-    if segment.ndim:
+    if segment.descriptor >= 0:
+        offset = cython.cast(uintptr_t, segment.host) + start
+        if upload:
+            failure = read_exactly(segment.descriptor, staged, nbytes, offset)
+        else:
+            failure = write_exactly(segment.descriptor, staged, nbytes, offset)
+    elif segment.ndim:
         _move_strided(segment, start, nbytes, staged, upload)
     else:
         dst = staged if upload else segment.host + start
@@ -61,6 +72,7 @@ def move(
             memcpy(dst, src, nbytes)
     if segment.swap_unit and upload:
         _swap(staged, nbytes, segment.swap_unit)
+    return failure
 
 
 def _move_strided(

@@ -1,6 +1,5 @@
 """What memferry needs from an array library, with the answers for its own arrays and NumPy's."""
 
-import importlib
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,13 +19,6 @@ from memferry.memory.buffer import Buffer
 from memferry.memory.resource import Resource
 
 BYTE = np.dtype(np.uint8)
-
-
-def import_extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ImportError(f"framework={name!r} needs {name}: install memferry's [{name}] extra") from error
 
 
 class Framework:
@@ -114,10 +106,12 @@ def numpy_of(view: View) -> Any:
 
 
 class OwnArrays(Framework):
-    """`Array` and `Buffer`."""
+    """`Array`, `Buffer`, and the views that the layers above make of files and of parts of buffers."""
 
     def read(self, array: Any) -> View:
         buffer = cython.declare(Buffer)
+        if isinstance(array, View):
+            return array
         if isinstance(array, Array):
             own = cython.cast(Array, array).view
             buffer = own.buffer

@@ -5,9 +5,10 @@ from typing import Any
 from cython.cimports.memferry.arrays.view import describe
 from cython.cimports.memferry.backends import discovery
 
-from memferry.arrays.frameworks.base import Framework, import_extra
+from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
+from memferry.errors import import_extra
 
 
 class CuPy(Framework):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from memferry.arrays import dlpack
-from memferry.arrays.frameworks.base import Framework, import_extra
+from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.frameworks.protocols import read_dlpack
 from memferry.arrays.view import View, of_numpy, row_major_strides
 from memferry.backends.device import Device
-from memferry.errors import report_slow_path
+from memferry.errors import import_extra, report_slow_path
 
 
 class Jax(Framework):

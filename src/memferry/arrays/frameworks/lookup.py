@@ -23,7 +23,8 @@ _LIBRARIES = {"torch": ("Tensor", "Torch"), "cupy": ("ndarray", "CuPy"), "jax": 
 own_arrays = OwnArrays()
 protocols = cython.declare(Framework, Protocols())
 _named = cython.declare(dict, {"numpy": NumPy()})
-_by_type = cython.declare(dict, {np.ndarray: _named["numpy"], Array: own_arrays, Buffer: own_arrays})
+_by_type = cython.declare(dict, {np.ndarray: _named["numpy"]})
+_by_type.update(dict.fromkeys((Array, Buffer, View), own_arrays))
 _by_type.update(dict.fromkeys((dict, list, tuple, str, int, float, bool, type(None))))
 
 

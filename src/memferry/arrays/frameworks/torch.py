@@ -15,10 +15,10 @@ from cython.cimports.memferry.backends import discovery
 from cython.cimports.memferry.system.native import round_up
 
 from memferry.arrays.dtypes import from_torch, to_torch
-from memferry.arrays.frameworks.base import Framework, import_extra
+from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
-from memferry.errors import OutOfMemory
+from memferry.errors import OutOfMemory, import_extra
 from memferry.memory.resource import trim
 
 cnp.import_array()
