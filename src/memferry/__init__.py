@@ -29,7 +29,11 @@ from memferry.transfer.handle import Transfer
 __version__ = "0.1.0"
 
 # Imported on first use, as they need an extra or would double the time that importing memferry takes.
-_LATE_MODULES: dict[str, str] = {}
+_LATE_MODULES = {
+    "Column": "memferry.parquet.column",
+    "Table": "memferry.parquet.table",
+    "read_parquet": "memferry.parquet.reader",
+}
 
 __all__ = [
     "Aligned",

@@ -1,0 +1,166 @@
+"""The files of a source, their joined schema, and the row groups that a filter leaves."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from memferry.errors import FormatError
+from memferry.parquet.file import ParquetFile, RowGroup
+from memferry.parquet.partitions import Partitions, find_partitions
+from memferry.parquet.sources import Found, Source, find_files
+from memferry.parquet.workers import in_parallel
+
+if TYPE_CHECKING:
+    from memferry.parquet.filters import RowFilter
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows to read: row groups in some order and, under a filter, a boolean for each row of each."""
+
+    groups: list[RowGroup]
+    masks: list[np.ndarray[Any, Any]] | None
+    num_rows: int
+
+
+class Dataset:
+    """Reads the footers, and nothing more. Threads may share it."""
+
+    def __init__(self, source: Source, *, filters: Any = None, filesystem: Any = None) -> None:
+        found = find_files(source, filesystem)
+        self.is_remote = any(file.filesystem is not None for file in found)
+        self.partitions: Partitions | None = find_partitions([file.folders for file in found])
+        self._filter: RowFilter | None = None
+        if filters is not None and not (isinstance(filters, list | tuple) and not filters):
+            from memferry.parquet import filters as row_filters  # imports pyarrow.dataset, which is slow
+
+            self._filter = row_filters.RowFilter(filters)
+        self.files = self._open(found)
+        self.schema = self._with_partitions(_join(self.files))
+        self.row_groups = self._groups_left()
+
+    def _open(self, found: list[Found]) -> list[ParquetFile]:
+        """The first file is always opened, for its schema; the others, unless their partition is ruled out."""
+        first = ParquetFile(found[0].path, found[0].filesystem)
+        wanted, fragments = list(range(len(found))), [None] * len(found)
+        if self._filter is not None:
+            expressions = [None] * len(found) if self.partitions is None else self.partitions.expressions
+            fragments = list(map(self._filter.fragment_of, found, expressions))
+            left = self._filter.paths_left(fragments, self._with_partitions(first.layout.schema))
+            if left is not None:
+                wanted = [index for index in wanted if not index or fragments[index].path in left]
+
+        def open_one(index: int) -> ParquetFile:
+            file = ParquetFile(found[index].path, found[index].filesystem) if index else first
+            file.fragment = fragments[index]
+            if self.partitions is not None:
+                file.partition = self.partitions.values[index]
+            return file
+
+        return in_parallel(open_one, wanted, remote=True) if self.is_remote else list(map(open_one, wanted))
+
+    def _with_partitions(self, schema: Any) -> Any:
+        """Some writers keep a partition's column in the files too; that one is used."""
+        for field in () if self.partitions is None else self.partitions.schema:
+            if field.name not in schema.names:
+                schema = schema.append(field)
+        return schema
+
+    def _groups_left(self) -> list[RowGroup]:
+        groups = [
+            RowGroup(file, index, rows)
+            for file in self.files
+            for index, rows in enumerate(file.footer.group_rows)
+            if rows
+        ]
+        row_filter = self._filter
+        if row_filter is None:
+            return groups
+        row_filter.check(self.schema)
+        indices = in_parallel(
+            lambda file: row_filter.groups_left(file, self.schema), self.files, remote=self.is_remote
+        )
+        left = dict(zip(self.files, indices, strict=True))
+        return [group for group in groups if group.index in left[group.file]]
+
+    def fields(self, names: Iterable[str] | None) -> list[Any]:
+        """The fields with these names, or all."""
+        if isinstance(names, str):
+            raise TypeError(f"columns is a list of names: write [{names!r}]")
+        known = self.schema.names
+        counts, by_name = Counter(known), dict(zip(known, self.schema, strict=True))
+        wanted = known if names is None else list(dict.fromkeys(names))
+        for name in wanted:
+            if not isinstance(name, str):
+                raise TypeError(f"a column is given by its name, not by {name!r}")
+            if counts[name] > 1:
+                raise FormatError(f"{self.files[0].path} has {counts[name]} columns named {name!r}")
+            if name not in counts:
+                lowered = {candidate.lower(): candidate for candidate in known}
+                nearest = difflib.get_close_matches(name.lower(), lowered, 1)
+                hint = f"did you mean {lowered[nearest[0]]!r}?" if nearest else f"it has {known[:20]}"
+                raise ValueError(f"{self.files[0].path} has no column {name!r}; {hint}")
+        return [by_name[name] for name in wanted]
+
+    def select(self, groups: Sequence[RowGroup]) -> Selection:
+        """Apply the filter to some of `row_groups`. Those with no survivor are left out."""
+        if self._filter is None:
+            return Selection(list(groups), None, sum(group.num_rows for group in groups))
+        masks = in_parallel(self._survivors, groups, remote=self.is_remote)
+        kept = [(group, mask) for group, mask in zip(groups, masks, strict=True) if mask.any()]
+        return Selection(
+            [group for group, _ in kept],
+            None if all(mask.all() for _, mask in kept) else [mask for _, mask in kept],
+            sum(int(np.count_nonzero(mask)) for _, mask in kept),
+        )
+
+    def surviving_rows(self) -> list[int]:
+        """How many rows of each of `row_groups` pass the filter."""
+        if self._filter is None:
+            return [group.num_rows for group in self.row_groups]
+        return in_parallel(
+            lambda group: int(np.count_nonzero(self._survivors(group))),
+            self.row_groups,
+            remote=self.is_remote,
+        )
+
+    def _survivors(self, group: RowGroup) -> np.ndarray[Any, Any]:
+        assert self._filter is not None
+        return self._filter.survivors(group, self.schema)
+
+
+def _join(files: list[ParquetFile]) -> Any:
+    """Every column of any file, in a type that holds all its values. Where a file lacks one, it is null."""
+    first_with: dict[bytes, ParquetFile] = {}
+    for file in files:
+        first_with.setdefault(file.footer.outline, file)
+    samples = list(first_with.values())
+    joined = samples[0].layout.schema
+    if all(file.layout.schema.equals(joined) for file in samples[1:]):
+        return joined
+    for index, file in enumerate(samples):
+        try:
+            joined = pa.unify_schemas([joined, file.layout.schema], promote_options="permissive")
+        except pa.ArrowException as error:
+            other = next((earlier for earlier in samples[:index] if not _can_join(earlier, file)), samples[0])
+            raise FormatError(
+                f"the schemas of {other.path} and {file.path} cannot be joined: {error}"
+            ) from error
+    fields = [
+        field if all(field.name in file.layout.columns for file in samples) else field.with_nullable(True)
+        for field in joined
+    ]
+    return pa.schema(fields, joined.metadata)
+
+
+def _can_join(first: ParquetFile, second: ParquetFile) -> bool:
+    try:
+        pa.unify_schemas([first.layout.schema, second.layout.schema], promote_options="permissive")
+    except pa.ArrowException:
+        return False
+    return True

@@ -1,0 +1,61 @@
+"""Row filters. pyarrow evaluates them on the columns that they name, so they mean just what they do there.
+
+Knowing the survivors before anything else is decoded also gives the result its exact size.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from memferry.errors import FormatError
+from memferry.parquet.file import ParquetFile, RowGroup
+from memferry.parquet.layout import READER_OPTIONS
+from memferry.parquet.sources import Found
+
+
+class RowFilter:
+    def __init__(self, filters: Any) -> None:
+        try:
+            self._expression = pq.filters_to_expression(filters)
+        except (TypeError, ValueError, IndexError, pa.ArrowException) as error:
+            raise ValueError(
+                f"filters must be a pyarrow expression or like [('day', '>=', 3)], not {filters!r}: {error}"
+            ) from error
+        self._format = ds.ParquetFileFormat(**READER_OPTIONS)
+
+    def fragment_of(self, found: Found, partition: Any) -> Any:
+        return self._format.make_fragment(found.path, found.filesystem or fs.LocalFileSystem(), partition)
+
+    def paths_left(self, fragments: list[Any], schema: Any) -> set[str] | None:
+        """The files that their partitions do not rule out; None if `schema` is not enough to tell."""
+        try:
+            dataset = ds.FileSystemDataset(fragments, schema, self._format)
+            return {fragment.path for fragment in dataset.get_fragments(self._expression)}
+        except pa.ArrowException:
+            return None
+
+    def check(self, schema: Any) -> None:
+        try:
+            ds.InMemoryDataset([], schema).scanner(filter=self._expression)
+        except pa.ArrowException as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"the filter {self._expression} does not fit the columns: {cause}") from error
+
+    def groups_left(self, file: ParquetFile, schema: Any) -> set[int]:
+        """The row groups that their statistics do not rule out."""
+        with file.blamed(file.path):
+            return {group.id for group in file.fragment.subset(self._expression, schema).row_groups}
+
+    def survivors(self, group: RowGroup, schema: Any) -> np.ndarray[Any, Any]:
+        """A boolean for each row."""
+        with group.file.blamed(group.describe()):
+            rows = group.file.fragment.subset(row_group_ids=[group.index])
+            verdicts = rows.to_table(schema, columns={"kept": self._expression}, use_threads=False)["kept"]
+        if len(verdicts) != group.num_rows:
+            raise FormatError(f"{group.describe()}: it has {len(verdicts):,} rows, not {group.num_rows:,}")
+        kept: np.ndarray[Any, Any] = verdicts.fill_null(False).to_numpy()
+        return kept

@@ -1,0 +1,30 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from memferry.parquet.thrift cimport Cursor
+
+# What the footer says of a column chunk.
+cdef struct Chunk:
+    int64_t start
+    int64_t nbytes
+    int64_t unpacked_bytes
+    int64_t num_values
+    int codec
+    int physical_type
+
+
+@cython.final
+cdef class Footer:
+    cdef readonly bytes outline
+    cdef readonly list group_rows
+    cdef readonly Py_ssize_t leaf_count
+    cdef Chunk* _chunks
+    cdef int64_t _file_bytes
+
+    cdef Chunk* chunk(self, Py_ssize_t group, Py_ssize_t leaf) except NULL
+    cdef int _read_groups(self, Cursor* cursor) except -1
+    cdef int _read_columns(self, Cursor* cursor, int64_t group_count) except -1
+
+cdef int64_t _read_structs(Cursor* cursor) noexcept nogil
+cdef void _read_chunk(Cursor* cursor, Chunk* chunk) noexcept nogil
+cdef void _read_metadata(Cursor* cursor, Chunk* chunk) noexcept nogil

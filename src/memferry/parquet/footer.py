@@ -1,0 +1,175 @@
+"""Where a file's column chunks lie.
+
+pyarrow reads the schema. Asking it for each chunk as well would take longer than decoding a wide table.
+"""
+
+import cython
+from cython.cimports.libc.stdint import int64_t, uint8_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.memferry.parquet.footer import Chunk
+from cython.cimports.memferry.parquet.thrift import (
+    BINARY,
+    FIELD,
+    I32,
+    I64,
+    LIST,
+    STRUCT,
+    Cursor,
+    next_key,
+    read_i32,
+    read_i64,
+    read_length,
+    skip_field,
+)
+
+from memferry.errors import FormatError
+
+# Stands for the codec of a chunk that is encrypted, lies in another file, or is not described in full.
+OUT_OF_REACH = cython.declare(cython.int, -1)
+SMALLEST_CHUNK_ENTRY_BYTES = cython.declare(int64_t, 3)
+NO_ROWS, NO_ROW_GROUPS = b"\x00", b"\x0c"
+
+
+class Footer:
+    outline: bytes  # the footer with no rows in it, which files of one schema and writer have in common
+    group_rows: list[int]
+    leaf_count: int
+    _chunks: cython.pointer
+    _file_bytes: int
+
+    def __init__(self, data: bytes, file_bytes: int) -> None:
+        first = cython.cast(cython.pointer[cython.const[uint8_t]], cython.cast(bytes, data))
+        cursor = cython.declare(Cursor, Cursor(first, first + len(data), False, False))
+        self._file_bytes = file_bytes
+        self.group_rows = []
+        pieces, copied = [], 0
+        key = next_key(cython.address(cursor), 0)
+        while key:
+            start = cursor.at - first
+            if key == 4 * FIELD + LIST:
+                self._read_groups(cython.address(cursor))
+            else:
+                skip_field(cython.address(cursor), key)
+            if key in (3 * FIELD + I64, 4 * FIELD + LIST):
+                pieces += [data[copied:start], NO_ROW_GROUPS if key % FIELD == LIST else NO_ROWS]
+                copied = cursor.at - first
+            key = next_key(cython.address(cursor), key)
+        if cursor.failed:
+            raise FormatError("its footer is damaged")
+        self.outline = b"".join([*pieces, data[copied:]])
+
+    def __dealloc__(self) -> None:
+        free(self._chunks)
+
+    def chunk(self, group: int, leaf: int) -> cython.pointer:
+        if not (0 <= group < len(self.group_rows) and 0 <= leaf < self.leaf_count):
+            raise IndexError(f"there is no column {leaf} in row group {group}")
+        return self._chunks + group * self.leaf_count + leaf
+
+    def unpacked_bytes(self, group: int, leaves: range) -> int:
+        """The size of some columns' pages once decompressed, as the footer has it."""
+        return sum([max(self.chunk(group, leaf).unpacked_bytes, 0) for leaf in leaves])
+
+    def value_count(self, group: int, leaf: int) -> int:
+        """With nulls and empty lists."""
+        return self.chunk(group, leaf).num_values
+
+    def fault_in(self, group: int, leaf: int, repeated: bool) -> str | None:
+        """Why a chunk cannot be what the footer claims."""
+        chunk = self.chunk(group, leaf)
+        rows = cython.declare(int64_t, self.group_rows[group])
+        if chunk.codec == OUT_OF_REACH:
+            return None
+        if not (0 <= chunk.start <= self._file_bytes and 0 <= chunk.nbytes <= self._file_bytes - chunk.start):
+            return f"its {chunk.nbytes:,} bytes at {chunk.start:,} do not lie within the file"
+        if chunk.num_values < rows or (chunk.num_values > rows and not repeated):
+            return f"it claims {chunk.num_values:,} values for {rows:,} rows"
+        return None
+
+    def _read_groups(self, cursor: cython.pointer) -> int:
+        rows = cython.declare(int64_t)
+        cursor.failed |= bool(self.group_rows)
+        count = _read_structs(cursor)
+        while len(self.group_rows) < count and not cursor.failed:
+            rows, has_columns = -1, False
+            key = next_key(cursor, 0)
+            while key:
+                if key == 1 * FIELD + LIST:
+                    has_columns = True
+                    self._read_columns(cursor, count)
+                elif key == 3 * FIELD + I64:
+                    rows = read_i64(cursor)
+                else:
+                    skip_field(cursor, key)
+                key = next_key(cursor, key)
+            cursor.failed |= rows < 0 or not has_columns
+            self.group_rows.append(rows)
+        return 0
+
+    def _read_columns(self, cursor: cython.pointer, group_count: int) -> int:
+        count = _read_structs(cursor)
+        if not self._chunks and count * SMALLEST_CHUNK_ENTRY_BYTES <= (cursor.end - cursor.at) // group_count:
+            self.leaf_count = count
+            self._chunks = cython.cast(
+                cython.pointer[Chunk], calloc(count * group_count + 1, cython.sizeof(Chunk))
+            )
+            if not self._chunks:
+                raise MemoryError
+        if not self._chunks or count != self.leaf_count:
+            cursor.failed = True
+            return 0
+        for leaf in range(count):
+            _read_chunk(cursor, self._chunks + len(self.group_rows) * count + leaf)
+        return 0
+
+
+def _read_structs(cursor: cython.pointer) -> int:
+    """The length of a list of structures."""
+    element = cython.declare(cython.int, 0)
+    count = read_length(cursor, cython.address(element))
+    cursor.failed |= count > 0 and element != STRUCT
+    return count
+
+
+def _read_chunk(cursor: cython.pointer, chunk: cython.pointer) -> None:
+    chunk.codec = OUT_OF_REACH
+    is_elsewhere = cython.declare(cython.bint, False)
+    key = next_key(cursor, 0)
+    while key:
+        start = cursor.at
+        if key == 3 * FIELD + STRUCT:
+            _read_metadata(cursor, chunk)
+        else:
+            skip_field(cursor, key)
+        if (key == 1 * FIELD + BINARY and cursor.at > start + 1) or key == 8 * FIELD + STRUCT:
+            is_elsewhere = True  # it has a path, or a key
+        key = next_key(cursor, key)
+    if is_elsewhere:
+        chunk.codec = OUT_OF_REACH
+
+
+def _read_metadata(cursor: cython.pointer, chunk: cython.pointer) -> None:
+    dictionary_start = cython.declare(int64_t, 0)
+    chunk[0] = Chunk(-1, -1, 0, -1, OUT_OF_REACH, -1)
+    key = next_key(cursor, 0)
+    while key:
+        if key == 1 * FIELD + I32:
+            chunk.physical_type = read_i32(cursor)
+        elif key == 4 * FIELD + I32:
+            chunk.codec = read_i32(cursor)
+        elif key == 5 * FIELD + I64:
+            chunk.num_values = read_i64(cursor)
+        elif key == 6 * FIELD + I64:
+            chunk.unpacked_bytes = read_i64(cursor)
+        elif key == 7 * FIELD + I64:
+            chunk.nbytes = read_i64(cursor)
+        elif key == 9 * FIELD + I64:
+            chunk.start = read_i64(cursor)
+        elif key == 11 * FIELD + I64:
+            dictionary_start = read_i64(cursor)
+        else:
+            skip_field(cursor, key)
+        key = next_key(cursor, key)
+    # Some writers give 0 for a dictionary that is not there.
+    if 0 < dictionary_start < chunk.start:
+        chunk.start = dictionary_start

@@ -1,0 +1,100 @@
+"""From a file, a list, a glob or a folder to the files that it means."""
+
+import errno
+import fnmatch
+import glob
+import os
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pyarrow import fs
+
+from memferry.files.locations import PathLike, locate
+
+Source = PathLike | Iterable[PathLike]
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    filesystem: Any  # None for the local disk
+    folders: str  # the part of the path that may name Hive partitions
+
+
+def find_files(source: Source, filesystem: Any) -> list[Found]:
+    """A list keeps its order; the files of a folder or a glob are sorted by path."""
+    if isinstance(source, bytes) and source.startswith(b"PAR1"):
+        raise TypeError("a source is a path, not a file's content")
+    if isinstance(source, str | bytes | os.PathLike):
+        return _expand(*locate(source, filesystem), in_list=False)
+    if hasattr(source, "read") or not isinstance(source, Iterable):
+        raise TypeError(f"a source is a path, a glob or a list of them, not {type(source).__name__}")
+    found = [file for path in source for file in _expand(*locate(path, filesystem), in_list=True)]
+    if not found:
+        raise ValueError("the source is an empty list")
+    return found
+
+
+def _expand(filesystem: Any, path: str, in_list: bool) -> list[Found]:
+    # As in pyarrow, a file that is named alone takes no columns from its folders.
+    alone = [Found(path, filesystem, posixpath.dirname(path) if in_list else "")]
+    if filesystem is None and os.path.isfile(path):
+        return alone
+    lister = filesystem or fs.LocalFileSystem()
+    kind = lister.get_file_info(path).type
+    if kind == fs.FileType.Directory:
+        found = _in_folder(filesystem, path, names_partition=False)
+    elif kind != fs.FileType.NotFound:
+        return alone
+    elif glob.has_magic(path):
+        found = [file for match in _matches(lister, path) for file in _of_match(filesystem, match)]
+    else:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    if not found:
+        raise FileNotFoundError(errno.ENOENT, "No Parquet files are there", path)
+    return sorted({file.path: file for file in found}.values(), key=lambda file: file.path)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "_"))
+
+
+def _in_folder(filesystem: Any, folder: str, *, names_partition: bool) -> list[Found]:
+    found = []
+    for entry in (filesystem or fs.LocalFileSystem()).get_file_info(fs.FileSelector(folder, recursive=True)):
+        below = posixpath.relpath(f"/{entry.path}", f"/{folder}")
+        if entry.is_file and not any(map(_is_hidden, below.split("/"))):
+            found.append(
+                Found(entry.path, filesystem, posixpath.dirname(entry.path if names_partition else below))
+            )
+    return found
+
+
+def _of_match(filesystem: Any, match: Any) -> list[Found]:
+    if match.is_file:
+        return [Found(match.path, filesystem, posixpath.dirname(match.path))]
+    is_folder = match.type == fs.FileType.Directory
+    return _in_folder(filesystem, match.path, names_partition=True) if is_folder else []
+
+
+def _matches(lister: Any, pattern: str) -> list[Any]:
+    """`**` stands for any depth of folders. Only a pattern that starts as a hidden name does matches one."""
+    parts = pattern.rstrip("/").split("/")
+    fixed = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    if fixed == len(parts):
+        return [lister.get_file_info(pattern)]
+    folder = "/".join(parts[:fixed]) or ("/" if fixed else ".")
+    part, rest = parts[fixed], parts[fixed + 1 :]
+    if lister.get_file_info(folder).type != fs.FileType.Directory:
+        return []
+    found = _matches(lister, "/".join(parts[:fixed] + rest)) if part == "**" and rest else []
+    for entry in lister.get_file_info(fs.FileSelector(folder)):
+        if fnmatch.fnmatchcase(entry.base_name, part) and _is_hidden(entry.base_name) <= _is_hidden(part):
+            if not rest:
+                found.append(entry)
+            elif not entry.is_file:
+                deeper = [part, *rest] if part == "**" else rest
+                found += _matches(lister, "/".join([glob.escape(entry.path), *deeper]))
+    return found

@@ -1,0 +1,100 @@
+"""What `read_parquet` returns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from memferry.backends.device import Device
+from memferry.parquet import export
+from memferry.parquet.column import Column, download
+
+
+class Table:
+    """Columns in device memory, in Arrow's layout. Each owns its memory, and may outlive the table."""
+
+    def __init__(
+        self,
+        schema: Any,
+        columns: dict[str, Column],
+        num_rows: int,
+        device: Device,
+        host_reasons: dict[str, str],
+    ) -> None:
+        self.schema = schema
+        """The `pyarrow.Schema`."""
+        self.num_rows = num_rows
+        self.device = device
+        self.host_reasons = host_reasons
+        """For each column that pyarrow decoded, why the GPU did not."""
+        self._columns = columns
+
+    def __repr__(self) -> str:
+        return f"<Table of {self.num_rows:,} rows and {len(self._columns):,} columns on {self.device}>"
+
+    def __len__(self) -> int:
+        return self.num_rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._columns:
+            raise KeyError(f"the table has no column {name!r}; it has {self.column_names[:20]}")
+        return self._columns[name]
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
+
+    @property
+    def decoded_by(self) -> dict[str, str]:
+        """For each column, "gpu" or "host"."""
+        return {name: "host" if name in self.host_reasons else "gpu" for name in self._columns}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for column in self._columns.values() for array in column.arrays())
+
+    def to_arrow(self) -> Any:
+        """A copy on the host, as a `pyarrow.Table`."""
+        if not self._columns:
+            return pa.table({"": pa.nulls(self.num_rows)}, metadata=self.schema.metadata).select([])
+        arrays = download(list(self._columns.values()))
+        columns = [
+            pa.chunked_array(_in_chunks_of(field.type, array), field.type)
+            for field, array in zip(self.schema, arrays, strict=True)
+        ]
+        return pa.Table.from_arrays(columns, schema=self.schema)
+
+    def __arrow_c_schema__(self) -> Any:
+        fields = [field.with_type(self._columns[field.name].type) for field in self.schema]
+        return pa.schema(fields, self.schema.metadata).__arrow_c_schema__()
+
+    def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> tuple[Any, Any]:
+        rows = Column(pa.struct([]), self.num_rows, 0, self.device, children=tuple(self._columns.values()))
+        return self.__arrow_c_schema__(), export.device_array(rows, options)
+
+
+def _in_chunks_of(kind: Any, array: Any) -> list[Any]:
+    """A column may be held in a wider type than the file's, whose offsets would overflow in one piece."""
+    if array.type == kind:
+        return [array]
+    try:
+        return [_narrowed(array, kind)]
+    except pa.ArrowInvalid:
+        if len(array) < 2:
+            raise
+    halves = array[: len(array) // 2], array[len(array) // 2 :]
+    return [chunk for half in halves for chunk in _in_chunks_of(kind, pa.concat_arrays([half]))]
+
+
+def _narrowed(array: Any, kind: Any) -> Any:
+    if not (pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)):
+        return array.cast(kind)
+    # pyarrow cannot cast to these.
+    as_view = pa.ListViewArray if pa.types.is_list_view(kind) else pa.LargeListViewArray
+    offsets = array.offsets.cast(pa.int32() if pa.types.is_list_view(kind) else pa.int64())
+    sizes = array.value_lengths().fill_null(0).cast(offsets.type)
+    values = _narrowed(array.values, kind.value_type)
+    return as_view.from_arrays(offsets[:-1], sizes, values, kind, mask=array.is_null())
