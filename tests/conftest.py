@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 # With the default 8 hardware queues, pausing one CUDA stream would also stop others that share its queue.
@@ -24,6 +25,27 @@ hypothesis.settings.load_profile("seeded")
 GPUS = [device.name for device in mf.devices() if device.kind != "cpu"][:1]
 
 
+def _start_interpreter():
+    # Triton chooses its interpreter as it is imported, which PyTorch might do before any kernel is needed.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        from triton.runtime import interpreter
+    # It would patch the language anew for each call within a kernel, which takes most of its time.
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+
+
+if not GPUS and importlib.util.find_spec("triton"):
+    _start_interpreter()
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks through all of PyTorch and JAX
 
@@ -47,6 +69,14 @@ def gpu():
 
 
 @pytest.fixture
+def kernels(monkeypatch):
+    """A default device that runs the Triton kernels: the GPU or, failing that, the CPU by the interpreter."""
+    if not GPUS:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    yield from _isolated(mf.device(GPUS[0] if GPUS else "cpu:0"))
+
+
+@pytest.fixture
 def stream(device):
     return device.stream()
 
@@ -60,7 +90,7 @@ def _isolated(device):
     previous = [mf.set_resource(pool) for pool in pools]
     mf.configure(default_device=device)
     yield device
-    mf.configure(default_device=None, cpu_capacity=None, threads=None)
+    mf.configure(default_device=None, cpu_capacity=None, threads=None, parquet_scratch=None)
     for resource in previous:
         mf.set_resource(resource)
 

@@ -10,7 +10,16 @@ from memferry.sizes import parse_size
 
 _KINDS = ("device", "pinned", "host")
 _FOR_ONE_DEVICE = ("device_pool", "pinned_pool", "pooling")
-NAMES = ("default_device", *_FOR_ONE_DEVICE, "host_pool", "trace", "threads", "cpu_devices", "cpu_capacity")
+NAMES = (
+    "default_device",
+    *_FOR_ONE_DEVICE,
+    "host_pool",
+    "trace",
+    "threads",
+    "cpu_devices",
+    "cpu_capacity",
+    "parquet_scratch",
+)
 
 
 def configure(*, device: Any = None, **options: Any) -> None:
@@ -22,6 +31,7 @@ def configure(*, device: Any = None, **options: Any) -> None:
     * `trace`: a file in which the resources in force record what they do.
     * `threads`: how many lanes copy between pageable and pinned memory.
     * `cpu_devices`, `cpu_capacity`: how many CPU devices there are, and the size of each one's memory.
+    * `parquet_scratch`: the most device memory that `read_parquet` takes beyond its result.
 
     With `device`, the pool settings are for that device alone. A change of pools replaces the resources
     in force; live buffers stay valid. Each setting also has an environment variable, such as
@@ -48,7 +58,8 @@ def configure(*, device: Any = None, **options: Any) -> None:
 def _take_up(options: dict[str, Any], place: Device | None) -> None:
     discovery.follow_settings()
     settings.count_setting("cpu_devices")
-    parse_size(settings.setting("cpu_capacity") or 0, 0)
+    for name in ("cpu_capacity", "parquet_scratch"):
+        parse_size(settings.setting(name) or 0, 0)
     if settings.setting("default_device") is not None:
         discovery.device()
     kinds = _KINDS if place is None else _KINDS[:2]

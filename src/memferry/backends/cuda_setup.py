@@ -10,7 +10,7 @@ from memferry.errors import DeviceError
 OLDEST_DRIVER = 12050
 
 
-def _call(function: Any, *arguments: object) -> Any:
+def call(function: Any, *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status:
         raise DeviceError(f"{function.__name__} failed: {explain(status)}")
@@ -30,20 +30,20 @@ def start_driver() -> int:
     """Initialise the driver and count its devices. RuntimeError means that no driver is installed."""
     if driver.cuInit(0)[0] == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         return 0
-    _call(driver.cuInit, 0)
+    call(driver.cuInit, 0)
     if driver_version() < OLDEST_DRIVER:
         raise DeviceError("the NVIDIA driver is too old: memferry needs one for CUDA 12.5 or later")
-    return int(_call(driver.cuDeviceGetCount))
+    return int(call(driver.cuDeviceGetCount))
 
 
 def driver_version() -> int:
-    return int(_call(driver.cuDriverGetVersion))
+    return int(call(driver.cuDriverGetVersion))
 
 
 def find_function(name: str, version: int = 12000) -> int:
     """The address of a driver function, with the signature that it had in `version`."""
     flags = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    address = int(_call(driver.cuGetProcAddress, name.encode(), version, flags))
+    address = int(call(driver.cuGetProcAddress, name.encode(), version, flags))
     if not address:
         raise DeviceError(f"the NVIDIA driver has no {name}")
     return address
@@ -56,19 +56,19 @@ def find_batch_copy() -> int:
 
 def describe(ordinal: int) -> tuple[str, int]:
     """A device's model and memory size. This starts no context."""
-    device = _call(driver.cuDeviceGet, ordinal)
-    name = _call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-    return name, _call(driver.cuDeviceTotalMem, device)
+    device = call(driver.cuDeviceGet, ordinal)
+    name = call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+    return name, call(driver.cuDeviceTotalMem, device)
 
 
 def uses_host_addresses(ordinal: int) -> bool:
     """Whether the device sees pinned memory at the address that the CPU does."""
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
-    return bool(_call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, ordinal)))
+    return bool(call(driver.cuDeviceGetAttribute, attribute, call(driver.cuDeviceGet, ordinal)))
 
 
 def retain_context(ordinal: int) -> int:
-    return int(_call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, ordinal)))
+    return int(call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, ordinal)))
 
 
 def open_pool(ordinal: int, private: bool, release_threshold: int | None) -> int:
@@ -77,18 +77,18 @@ def open_pool(ordinal: int, private: bool, release_threshold: int | None) -> int
         properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = ordinal
-        pool = _call(driver.cuMemPoolCreate, properties)
+        pool = call(driver.cuMemPoolCreate, properties)
     else:
-        pool = _call(driver.cuDeviceGetDefaultMemPool, _call(driver.cuDeviceGet, ordinal))
+        pool = call(driver.cuDeviceGetDefaultMemPool, call(driver.cuDeviceGet, ordinal))
     if release_threshold is not None:
         attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        _call(driver.cuMemPoolSetAttribute, pool, attribute, driver.cuuint64_t(release_threshold))
+        call(driver.cuMemPoolSetAttribute, pool, attribute, driver.cuuint64_t(release_threshold))
     return int(pool)
 
 
 def trim_pool(pool: int) -> None:
-    _call(driver.cuMemPoolTrimTo, driver.CUmemoryPool(pool), 0)
+    call(driver.cuMemPoolTrimTo, driver.CUmemoryPool(pool), 0)
 
 
 def close_pool(pool: int) -> None:
-    _call(driver.cuMemPoolDestroy, driver.CUmemoryPool(pool))
+    call(driver.cuMemPoolDestroy, driver.CUmemoryPool(pool))

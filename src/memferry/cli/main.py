@@ -16,6 +16,7 @@ from memferry.cli.bench import priming as priming_cases
 from memferry.cli.bench import transfers as transfer_cases
 from memferry.cli.bench.measure import Case
 from memferry.cli.bench.report import run_cases
+from memferry.errors import import_extra
 from memferry.sizes import KiB, parse_size
 
 app = typer.Typer(
@@ -85,6 +86,18 @@ def transfers(
 ) -> None:
     """Time uploads and downloads, alone and beside other work."""
     _run_sized(transfer_cases.cases, device, largest, only, as_json)
+
+
+@bench.command()
+def parquet(
+    device: DeviceName = None, largest: Largest = "2GiB", only: Only = "", as_json: AsJson = False
+) -> None:
+    """Time read_parquet on files of many shapes and writers, beside pyarrow on a thread pool."""
+    with _plain_errors():
+        import_extra("pyarrow", "parquet")
+    from memferry.cli.bench.parquet import cases
+
+    _run_sized(cases, device, largest, only, as_json)
 
 
 @bench.command()

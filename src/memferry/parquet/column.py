@@ -52,7 +52,7 @@ class Column:
 
     @property
     def values(self) -> Array | None:
-        """Numbers, booleans as bits, a dictionary's indices, strings' bytes, or the values of a list's elements.
+        """Numbers, booleans as bits, a dictionary's indices, strings' bytes, or a list's elements.
 
         A struct has none; see `children`.
         """
@@ -88,7 +88,7 @@ class Column:
         return self._plain_data().__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        """Numbers as they lie, and a fixed-size list of them as a matrix. Booleans are unpacked into a copy."""
+        """Numbers as they lie, and fixed-size lists of them as a matrix. Booleans are unpacked to a copy."""
         data, shape = self._plain_data(), self._plain_shape()
         if pa.types.is_boolean(storage_of(self.walk()[-1].type)):
             if options.pop("copy", None) is False:

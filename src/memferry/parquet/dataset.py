@@ -45,9 +45,9 @@ class Dataset:
         self.row_groups = self._groups_left()
 
     def _open(self, found: list[Found]) -> list[ParquetFile]:
-        """The first file is always opened, for its schema; the others, unless their partition is ruled out."""
+        """The first file is opened for its schema; the others, unless their partition is ruled out."""
         first = ParquetFile(found[0].path, found[0].filesystem)
-        wanted, fragments = list(range(len(found))), [None] * len(found)
+        wanted, fragments = list(range(len(found))), list[Any]([None] * len(found))
         if self._filter is not None:
             expressions = [None] * len(found) if self.partitions is None else self.partitions.expressions
             fragments = list(map(self._filter.fragment_of, found, expressions))

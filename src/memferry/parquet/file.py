@@ -93,7 +93,7 @@ class ParquetFile:
         try:
             yield
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
-            if isinstance(error, Error) or self._is_failed_access(error):
+            if isinstance(error, Error | MemoryError) or self._is_failed_access(error):
                 raise
             raise FormatError(f"{place}: {error}") from error
 

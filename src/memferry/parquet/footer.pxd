@@ -22,6 +22,7 @@ cdef class Footer:
     cdef int64_t _file_bytes
 
     cdef Chunk* chunk(self, Py_ssize_t group, Py_ssize_t leaf) except NULL
+    cpdef str fault_in(self, Py_ssize_t group, Py_ssize_t leaf, bint repeated)
     cdef int _read_groups(self, Cursor* cursor) except -1
     cdef int _read_columns(self, Cursor* cursor, int64_t group_count) except -1
 

@@ -3,6 +3,8 @@
 pyarrow reads the schema. Asking it for each chunk as well would take longer than decoding a wide table.
 """
 
+from typing import Any
+
 import cython
 from cython.cimports.libc.stdint import int64_t, uint8_t
 from cython.cimports.libc.stdlib import calloc, free
@@ -42,19 +44,22 @@ class Footer:
         cursor = cython.declare(Cursor, Cursor(first, first + len(data), False, False))
         self._file_bytes = file_bytes
         self.group_rows = []
-        pieces, copied = [], 0
+        pieces, copied, file_rows = [], 0, 0
         key = next_key(cython.address(cursor), 0)
         while key:
             start = cursor.at - first
             if key == 4 * FIELD + LIST:
                 self._read_groups(cython.address(cursor))
+            elif key == 3 * FIELD + I64:
+                file_rows = read_i64(cython.address(cursor))
             else:
                 skip_field(cython.address(cursor), key)
             if key in (3 * FIELD + I64, 4 * FIELD + LIST):
                 pieces += [data[copied:start], NO_ROW_GROUPS if key % FIELD == LIST else NO_ROWS]
                 copied = cursor.at - first
             key = next_key(cython.address(cursor), key)
-        if cursor.failed:
+        # Some writers leave the file's own count at 0.
+        if cursor.failed or file_rows > sum(self.group_rows):
             raise FormatError("its footer is damaged")
         self.outline = b"".join([*pieces, data[copied:]])
 
@@ -70,9 +75,20 @@ class Footer:
         """The size of some columns' pages once decompressed, as the footer has it."""
         return sum([max(self.chunk(group, leaf).unpacked_bytes, 0) for leaf in leaves])
 
-    def value_count(self, group: int, leaf: int) -> int:
-        """With nulls and empty lists."""
-        return self.chunk(group, leaf).num_values
+    def claim(self, group: int, leaf: int) -> tuple[int, int]:
+        """A chunk's values, with nulls and empty lists, and the bytes that hold them."""
+        chunk = self.chunk(group, leaf)
+        return chunk.num_values * (chunk.codec != OUT_OF_REACH), max(chunk.nbytes, 0)
+
+    def unusual(self, group: int, columns: list[Any], codecs: tuple[int, ...]) -> list[tuple[Any, int]]:
+        """Of some `StoredColumn`s of one leaf each: those with another codec or a fault, and their codecs."""
+        found = []
+        for stored in columns:
+            leaf = stored.leaves.start
+            codec = self.chunk(group, leaf).codec
+            if codec not in codecs or self.fault_in(group, leaf, stored.repeated[0]) is not None:
+                found.append((stored, codec))
+        return found
 
     def fault_in(self, group: int, leaf: int, repeated: bool) -> str | None:
         """Why a chunk cannot be what the footer claims."""

@@ -12,12 +12,14 @@ from memferry.errors import FormatError
 from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.file import ParquetFile, RowGroup
 from memferry.parquet.layout import READER_OPTIONS
+from memferry.parquet.pages import PageIndex
 from memferry.parquet.workers import in_parallel
 from memferry.sizes import KiB, MiB
 
 # Each batch opens the file and takes the GIL a few times. A remote one also coalesces its requests.
 _LOCAL_BATCH_BYTES = 256 * KiB
 _REMOTE_BATCH_BYTES = 16 * MiB
+_PLAUSIBLE_VALUES = 64  # to a byte; a chunk that claims more has its page headers counted
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,12 @@ def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -
 def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -> dict[str, Any]:
     if not names:
         return {}
-    file, leaves = group.file, []
+    file, leaves = group.file, list[int]()
     for name in names:
         stored = file.layout.columns[name]
         leaves += stored.leaves
         for leaf, repeated in zip(stored.leaves, stored.repeated, strict=True):
-            if fault := file.footer.fault_in(group.index, leaf, repeated):
-                raise FormatError(f"{group.describe(name)}: {fault}")
+            _check_claims(group, name, leaf, repeated)
     try:
         with (
             file.open_for_pyarrow() as source,
@@ -101,8 +102,21 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
         raise
 
 
+def _check_claims(group: RowGroup, name: str, leaf: int, repeated: bool) -> None:
+    """pyarrow takes memory for as many values as the footer claims."""
+    fault = group.file.footer.fault_in(group.index, leaf, repeated)
+    count, nbytes = group.file.footer.claim(group.index, leaf)
+    if not fault and count > _PLAUSIBLE_VALUES * (nbytes + KiB):
+        found = PageIndex([group], [[leaf]]).values_found(0, 0)
+        fault = None if found >= count else f"it claims {count:,} values, and its pages hold {found:,}"
+    if fault:
+        raise FormatError(f"{group.describe(name)}: {fault}")
+
+
 def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
     """A partition's value in every row, or nulls for a column that this file lacks."""
+    if witness := next(iter(group.file.layout.columns.values()), None):  # of the number of rows
+        _check_claims(group, witness.field.name, witness.leaves.start, witness.repeated[0])
     value = group.file.partition.get(field.name)
     if dataset.partitions is None or field not in dataset.partitions.schema:
         return pa.chunked_array(

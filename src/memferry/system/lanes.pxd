@@ -12,6 +12,7 @@ cdef class Task:
     cdef void run_piece(self, uint64_t piece) noexcept nogil
     cdef int64_t _claim(self) noexcept nogil
     cdef bint lend_a_hand(self) noexcept nogil
+    cdef void complete(self) noexcept nogil
     cdef bint post(self, bint urgent) noexcept nogil
     cdef void withdraw(self) noexcept nogil
 

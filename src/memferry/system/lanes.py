@@ -59,6 +59,12 @@ class Task:
             self.run_piece(piece)
         return piece >= 0
 
+    def complete(self) -> None:
+        """Run pieces until none is ready, and withdraw."""
+        while self.lend_a_hand():
+            pass
+        self.withdraw()
+
     def post(self, urgent: bool) -> bool:
         """Offer the task to the lanes, ahead of the others if `urgent`. False if no lane could be started."""
         if self._posted:

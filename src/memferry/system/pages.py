@@ -67,9 +67,7 @@ def touch_pages(address: int, nbytes: int) -> None:
     toucher.cursor = 0
     if nbytes > HUGE_PAGE_BYTES:
         toucher.post(False)
-    while toucher.lend_a_hand():
-        pass
-    toucher.withdraw()
+    toucher.complete()
     native.unlock(cython.address(toucher_mutex))
 
 

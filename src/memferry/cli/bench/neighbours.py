@@ -76,22 +76,35 @@ def beside_spinner(device: mf.Device, nbytes: int) -> Iterator[Row]:
     )
 
 
+def _launcher(torch: Any) -> Callable[[], object]:
+    launch = partial(torch.zeros(1, device="cuda").add_, 1)
+    launch()
+    return launch
+
+
+def launches_beside(
+    torch: Any, action: Callable[[], object], case: str, share: float
+) -> tuple[list[Row], float]:
+    """The launches' p99 and their rate, which should be `share` of the idle one; and what `action` takes."""
+    launch = _launcher(torch)
+    idle = _time_window(launch)
+    with repeating(action) as calls:
+        started, before = time.perf_counter(), len(calls)
+        busy = _time_window(launch)
+        action_s = (time.perf_counter() - started) / max(len(calls) - before, 1)
+    rate = Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "idle", len(idle) / WINDOW_S, share)
+    return [Row(f"{case}, p99", "s", _p99(busy), "limit", 100e-6, 1), rate], action_s
+
+
 def launches(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
     data = random_bytes(nbytes)
-    upload, launch = _checked_upload(device, data), partial(torch.zeros(1, device="cuda").add_, 1)
-    launch()
-    idle = _time_window(launch)
-    with repeating(upload) as uploads:
-        started, before = time.perf_counter(), len(uploads)
-        busy = _time_window(launch)
-        uploads_s = (time.perf_counter() - started) / max(len(uploads) - before, 1)
-    with repeating(torch.from_numpy(data).cuda):
-        plain = _time_window(launch)
-    link_s = race({"link": link(device, data, True)})["link"]
     case = f"Launches beside {format_size(nbytes)} uploads"
-    yield Row(f"{case}, p99", "s", _p99(busy), "limit", 100e-6, 1)
-    yield Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "idle", len(idle) / WINDOW_S, 0.6)
-    yield Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "beside .cuda()", len(plain) / WINDOW_S)
+    (latency, rate), uploads_s = launches_beside(torch, _checked_upload(device, data), case, 0.6)
+    with repeating(torch.from_numpy(data).cuda):
+        plain = _time_window(_launcher(torch))
+    link_s = race({"link": link(device, data, True)})["link"]
+    yield from (latency, rate)
+    yield Row(rate.case, "/s", rate.ours, "beside .cuda()", len(plain) / WINDOW_S)
     yield Row(f"{case}, the uploads", "s", uploads_s, "link", link_s, 0.65)
 
 

@@ -1,0 +1,122 @@
+"""Running Triton kernels on memferry's streams, with no framework.
+
+Compiled kernels are kept on disk by memferry itself, as importing Triton and asking its cache takes about a second.
+"""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import json
+import os
+import tempfile
+import threading
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from memferry.backends.device import Device, Stream
+from memferry.errors import report_slow_path
+
+_loading = threading.Lock()
+_interpreting = threading.Lock()  # the interpreter patches Triton's modules while it runs
+
+
+def obstacle(device: Device) -> str | None:
+    """Why kernels cannot run on a device. A CPU device runs them in Triton's interpreter, if that is switched on."""
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if device.kind != "cuda" and not (is_interpreted and device.kind == "cpu"):
+        return f"{device} is not a CUDA device"
+    if device.kind == "cuda" and is_interpreted:
+        return "TRITON_INTERPRET is set, and the interpreter cannot read a GPU's memory"
+    return None if _has_triton() else "Triton is not installed: install memferry's [parquet-gpu] extra"
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: str  # in Base64
+    shared_bytes: int
+
+
+class Kernel:
+    """A `triton.jit` function whose arguments are all 64-bit integers. Its module is imported only to compile it.
+
+    It may depend on nothing but the files in that module's folder.
+    """
+
+    def __init__(self, module: str, name: str, *, warps: int = 4) -> None:
+        self.module, self.name, self.warps = module, name, warps
+        self._loaded: dict[Device, Any] = {}
+
+    def launch(self, stream: Stream, grid: tuple[int, ...], *arguments: int) -> None:
+        if 0 in grid:
+            return
+        if stream.device.kind == "cuda":
+            self.load(stream.device).launch(grid, arguments, stream.handle)
+        else:
+            stream.synchronize()
+            with _interpreting:
+                self._function()[grid](*arguments)
+
+    def load(self, device: Device) -> Any:
+        """Compile it for a CUDA device if need be, which takes seconds."""
+        if device not in self._loaded:
+            from memferry.backends import cuda_kernels
+
+            with _loading:
+                if device not in self._loaded:
+                    binary = self.binary(cuda_kernels.capability(device.index))
+                    self._loaded[device] = cuda_kernels.Function(
+                        device.index,
+                        base64.b64decode(binary.cubin),
+                        self.name,
+                        self.warps,
+                        binary.shared_bytes,
+                    )
+        return self._loaded[device]
+
+    def compile(self, capability: int) -> Binary:
+        """This needs no GPU."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        function = self._function()
+        source = triton.compiler.ASTSource(function, dict.fromkeys(function.arg_names, "i64"))
+        source.hash = lambda: self._key(capability)  # Triton's own would miss a change to a table's layout
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": self.warps})
+        return Binary(base64.b64encode(compiled.asm["cubin"]).decode(), compiled.metadata.shared)
+
+    def _function(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)
+
+    def _key(self, capability: int) -> str:
+        return f"{self.name}-{self.warps}-sm{capability}-{_digest(self.module.rpartition('.')[0])}"
+
+    def binary(self, capability: int) -> Binary:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        path = Path(home, "memferry", f"{self._key(capability)}.json")
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return Binary(**json.loads(path.read_bytes()))
+        binary = self.compile(capability)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+                json.dump(asdict(binary), draft)
+            os.replace(draft.name, path)
+        except OSError as error:
+            report_slow_path(f"kernels cannot be kept in {path.parent}: {error.strerror}", warn=True)
+        return binary
+
+
+@functools.cache
+def _digest(package: str) -> str:
+    folder = Path(importlib.import_module(package).__path__[0])
+    sources = sorted([*folder.glob("*.py"), *folder.glob("*.pxd")])
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:24]

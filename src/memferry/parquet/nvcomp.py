@@ -1,0 +1,88 @@
+"""ZSTD on the GPU, through nvCOMP 6's batched C interface. What it does with a damaged page is undefined."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from memferry.backends.device import Device, Stream
+from memferry.errors import DeviceError, report_slow_path
+
+_Size, _Pointer = ctypes.c_size_t, ctypes.c_void_p
+
+
+class _Options(ctypes.Structure):
+    """All zeros are the defaults."""
+
+    _fields_ = (("backend", ctypes.c_int), ("reserved", ctypes.c_char * 60))
+
+
+@cache
+def _library() -> Any:
+    try:
+        from nvidia.libnvcomp import load_library
+
+        library = load_library()
+        library.nvcompBatchedZstdDecompressGetTempSize.argtypes = (
+            _Size,
+            _Size,
+            _Options,
+            _Pointer,
+            _Size,
+            _Pointer,
+        )
+    except (ImportError, OSError, AttributeError):
+        report_slow_path(
+            "with no nvCOMP 6, trusted ZSTD is decompressed on the host: install the [nvcomp] extra"
+        )
+        return None
+    library.nvcompBatchedZstdDecompressAsync.argtypes = (
+        *(_Pointer, _Pointer, _Pointer, _Pointer, _Size),
+        *(_Pointer, _Size, _Pointer, _Options, _Pointer, _Pointer),
+    )
+    return library
+
+
+def is_available(device: Device) -> bool:
+    return device.kind == "cuda" and _library() is not None
+
+
+def _call(name: str, stream: Stream, *arguments: object) -> None:
+    from memferry.backends.cuda_kernels import inside
+
+    with inside(stream.device.index):
+        if status := getattr(_library(), f"nvcompBatchedZstdDecompress{name}")(*arguments, stream.handle):
+            raise DeviceError(f"nvCOMP failed on {stream.device} with status {status}")
+
+
+def scratch_bytes(sizes: Any, stream: Stream) -> int:
+    """For pages that decompress to these sizes."""
+    nbytes = _Size()
+    _call(
+        "GetTempSize",
+        stream,
+        len(sizes),
+        int(sizes.max()),
+        _Options(),
+        ctypes.byref(nbytes),
+        int(sizes.sum()),
+    )
+    return nbytes.value
+
+
+def decompress(arrays: list[int], count: int, scratch: int, nbytes: int, stream: Stream) -> None:
+    """`arrays` are on the device: the sources, their sizes, the targets, their sizes, and two for the outcome."""
+    sources, source_sizes, targets, target_sizes, statuses, sizes = arrays
+    _call(
+        "Async",
+        stream,
+        sources,
+        source_sizes,
+        target_sizes,
+        sizes,
+        count,
+        scratch,
+        nbytes,
+        targets,
+        _Options(),
+        statuses,
+    )

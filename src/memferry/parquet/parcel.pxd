@@ -1,0 +1,39 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+
+from memferry.arrays.view cimport View
+from memferry.parquet.origins cimport Origins
+from memferry.parquet.pages cimport Page
+from memferry.system.lanes cimport Task
+
+ctypedef size_t (*Unzip)(void*, size_t, const void*, size_t) noexcept nogil
+ctypedef unsigned long (*Checksum)(unsigned long, const void*, unsigned) noexcept nogil
+
+# A page's way into a parcel.
+cdef struct Load:
+    Page* page
+    size_t target
+    size_t nbytes       # there
+    int group
+    int column
+    bint unzips
+    int failure         # of reading, or one of the two below
+
+cdef enum:
+    WRONG_CRC = -100
+    BAD_FRAME = -101
+
+
+cdef class Parcel(Task):
+    cdef Load* _loads
+    cdef size_t _load_count
+    cdef size_t _capacity
+    cdef size_t nbytes
+    cdef char* _memory
+    cdef Origins _origins
+    cdef readonly View view
+
+    cdef size_t reserve(self, size_t nbytes, size_t aligned_at) noexcept
+    cdef int64_t add(self, Page* page, int group, int column, bint unzips) except -1
+    cdef uint64_t released_pieces(self) noexcept nogil
+    cdef void run_piece(self, uint64_t piece) noexcept nogil
+    cdef int _load_whole(self, Load* load) noexcept nogil

@@ -1,0 +1,169 @@
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from parquet_support import are_equal, lists, numbers, written
+
+import memferry as mf
+from memferry.parquet.dataset import Dataset
+from memferry.parquet.reader import read_selection
+
+RANDOM = np.random.default_rng(0)
+PLAIN = {"use_dictionary": False, "compression": "none", "data_page_version": "1.0"}
+ORIGINALS = {
+    "dictionary": (numbers(RANDOM, pa.int64(), 90, "runs", 9), {**PLAIN, "use_dictionary": True}),
+    "snappy": (numbers(RANDOM, pa.int64(), 90, "some", 3), {**PLAIN, "compression": "snappy"}),
+    "zstd": (numbers(RANDOM, pa.int32(), 90, "some", 3), {"compression": "zstd", "data_page_version": "2.0"}),
+    "lists": (lists(RANDOM, pa.int8(), 30, "some", 3), {**PLAIN, "use_dictionary": True}),
+    "lists, V2": (lists(RANDOM, pa.bool_(), 30, "some"), {**PLAIN, "data_page_version": "2.0"}),
+    "deltas": (
+        pa.array(RANDOM.integers(0, 9, 150, np.int32)),
+        {**PLAIN, "column_encoding": "DELTA_BINARY_PACKED"},
+    ),
+    "split": (numbers(RANDOM, pa.float16(), 20, "some"), {**PLAIN, "column_encoding": "BYTE_STREAM_SPLIT"}),
+}
+
+
+def mutations(data, count, seed):
+    """Two in three hit the pages, as the footer is the larger part of a small file."""
+    random = np.random.default_rng(seed)
+    pages_end = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    for index in range(count):
+        mutated = bytearray(data)
+        for _ in range(random.choice([1, 1, 3])):
+            at = random.integers(4, pages_end if index % 3 else len(data))
+            mutated[at] = random.choice([mutated[at] ^ 1 << random.integers(8), random.integers(256), 255, 0])
+        yield bytes(mutated)
+
+
+def check_mutations(folder, name, count):
+    column, options = ORIGINALS[name]
+    path = written(
+        folder, {"a": column}, store_schema=False, write_statistics=False, row_group_size=100, **options
+    )
+    original, refused = pq.read_table(path), 0
+    for index, mutated in enumerate(mutations(path.read_bytes(), count, len(name))):
+        path.write_bytes(mutated)
+        try:
+            actual = mf.read_parquet(path).to_arrow()
+        except mf.FormatError as error:
+            assert str(path) in str(error)  # noqa: PT017 - either outcome is allowed
+            refused += 1
+            continue
+        try:
+            expected = pq.read_table(path)
+        except (OSError, ValueError, pa.ArrowException):
+            expected = original  # the damage was to something that does not bear on the values
+        assert are_equal(actual, expected), f"mutation {index}:\n{actual}\nis not\n{expected}"
+    assert 0 < refused < count
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_a_mutated_file_is_refused_or_read_as_pyarrow_does_by_the_kernels(kernels, tmp_path, name):
+    check_mutations(tmp_path, name, int(os.environ.get("MUTATIONS", 600 if kernels.kind == "cuda" else 30)))
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_a_mutated_file_is_refused_or_read_as_pyarrow_does_by_the_host(cpu, tmp_path, name):
+    check_mutations(tmp_path, name, 150)
+
+
+@pytest.fixture(params=["cpu", "kernels"])
+def decoder(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_a_file_cut_anywhere_is_refused(cpu, tmp_path):
+    data = written(tmp_path, {"a": range(9)}).read_bytes()
+    for length in range(len(data)):
+        (tmp_path / "cut").write_bytes(data[:length])
+        with pytest.raises(mf.FormatError, match="cut short"):
+            mf.read_parquet(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("codec", ["none", "snappy", "zstd"])
+def test_a_wrong_crc_names_file_column_and_row_group(decoder, tmp_path, codec):
+    columns = {name: numbers(RANDOM, pa.int64(), 40) for name in "ab"}
+    path = written(
+        tmp_path, columns, **PLAIN | {"compression": codec}, row_group_size=20, write_page_checksum=True
+    )
+    chunk, data = pq.read_metadata(path).row_group(1).column(1), bytearray(path.read_bytes())
+    data[chunk.data_page_offset + chunk.total_compressed_size - 9] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(mf.FormatError, match=r"t\.parquet, column 'b', row group 1.*CRC"):
+        mf.read_parquet(path)
+
+
+def test_the_kernels_say_what_they_found(kernels, tmp_path):
+    path = written(tmp_path, {"a": [10, 20, 30] * 8}, **PLAIN | {"use_dictionary": True})
+    chunk, data = pq.read_metadata(path).row_group(0).column(0), bytearray(path.read_bytes())
+    data[chunk.dictionary_page_offset + chunk.total_compressed_size - 1] = 255
+    path.write_bytes(data)
+    with pytest.raises(
+        mf.FormatError, match=r"(?s)column 'a', row group 0.*dictionary index is out of range"
+    ):
+        mf.read_parquet(path)
+
+
+def with_footer(path, change):
+    data = path.read_bytes()
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    footer = change(data[start:-8])
+    path.write_bytes(data[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    return path
+
+
+@pytest.mark.parametrize("value", [7, "text"])
+def test_rows_that_no_page_holds_take_no_memory(decoder, tmp_path, value):
+    path = written(tmp_path, {"a": [value] * 1234}, store_schema=False)
+    with_footer(path, lambda footer: footer.replace(b"\x16\xa4\x13", b"\x16\x80\x80\x80\x80\x20"))
+    assert pq.read_metadata(path).row_group(0).column(0).num_values == 2**32
+    with pytest.raises(mf.FormatError, match="claims 4,294,967,296 values, and its pages hold 1,234"):
+        mf.read_parquet(path)
+    assert mf.get_resource().stats().peak_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "footer",
+    [
+        b"\x49\xfc\xff\xff\xff\xff\x07",
+        b"\x1c" * 100_000,
+        b"\x1b\xff\xff\xff\xff\x07\x11",
+        b"\x49\x1c\x19\xfc\xff\xff\xff\x07",
+    ],
+    ids=["row groups", "nesting", "a map", "columns"],
+)
+def test_an_absurd_footer_is_refused(cpu, tmp_path, footer):
+    with pytest.raises(mf.FormatError, match="footer is damaged"):
+        mf.read_parquet(with_footer(written(tmp_path, {"a": [1]}), lambda _: footer))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"a,b\n1,2\n" * 9, "not Parquet"),
+        (b"PAR1\xff\xff\xff\x7fPAR1", "claims a footer"),
+        (b"PARE" * 9, "encrypted"),
+    ],
+)
+def test_what_is_not_parquet(cpu, tmp_path, data, cause):
+    (tmp_path / "odd").write_bytes(data)
+    with pytest.raises(mf.FormatError, match=f"odd .*{cause}"):
+        mf.read_parquet(tmp_path / "odd")
+
+
+def test_a_pipe_is_refused_at_once(cpu, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(mf.FormatError, match="not a regular file"):
+        mf.read_parquet(tmp_path / "pipe")
+
+
+def test_a_file_that_is_replaced_during_the_read(decoder, tmp_path):
+    dataset = Dataset(written(tmp_path, {"a": [1, 2]}))
+    os.replace(written(tmp_path, {"a": [3, 4]}, "new"), tmp_path / "t.parquet")
+    with pytest.raises(mf.FormatError, match="has changed"):
+        read_selection(
+            dataset, dataset.select(dataset.row_groups), dataset.fields(None), decoder.default_stream
+        )
