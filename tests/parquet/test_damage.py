@@ -27,13 +27,13 @@ ORIGINALS = {
 
 
 def mutations(data, count, seed):
-    """Two in three hit the pages, as the footer is the larger part of a small file."""
+    """Two in three hit the pages, and the others the footer."""
     random = np.random.default_rng(seed)
     pages_end = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     for index in range(count):
         mutated = bytearray(data)
         for _ in range(random.choice([1, 1, 3])):
-            at = random.integers(4, pages_end if index % 3 else len(data))
+            at = random.integers(4, pages_end) if index % 3 else random.integers(pages_end, len(data))
             mutated[at] = random.choice([mutated[at] ^ 1 << random.integers(8), random.integers(256), 255, 0])
         yield bytes(mutated)
 

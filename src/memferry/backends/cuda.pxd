@@ -43,6 +43,7 @@ cdef struct Driver:
     int (*cuMemcpyPeerAsync)(Word, Word, Word, Word, size_t, Word) noexcept nogil
     int (*cuMemcpyBatchAsync)(Word*, Word*, size_t*, size_t, CopyAttributes*, size_t*, size_t, Word) noexcept nogil
     int (*cuMemsetD8Async)(Word, unsigned char, size_t, Word) noexcept nogil
+    int (*cuLaunchKernel)(Word, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Word, void**, void**) noexcept nogil
     int (*cuEventCreate)(Word*, unsigned) noexcept nogil
     int (*cuEventDestroy)(Word) noexcept nogil
     int (*cuEventRecord)(Word, Word) noexcept nogil
@@ -66,6 +67,7 @@ cdef class CudaBackend(Backend):
     cdef bint _shares_addresses
 
     cdef int _map(self, uint32_t* flag, Word* mapped) noexcept nogil
+    cdef int launch(self, Word function, unsigned* grid, unsigned threads, unsigned shared_bytes, void** arguments, Word stream) noexcept nogil
     cdef Visit _enter(self) noexcept nogil
     cdef int allocate(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef int free(self, uintptr_t address, size_t nbytes) noexcept nogil

@@ -69,6 +69,7 @@ def bind_driver() -> None:
     _bind(cython.address(driver.cuMemcpyAsync), find("cuMemcpyAsync"))
     _bind(cython.address(driver.cuMemcpyPeerAsync), find("cuMemcpyPeerAsync"))
     _bind(cython.address(driver.cuMemsetD8Async), find("cuMemsetD8Async"))
+    _bind(cython.address(driver.cuLaunchKernel), find("cuLaunchKernel"))
     _bind(cython.address(driver.cuEventCreate), find("cuEventCreate"))
     _bind(cython.address(driver.cuEventDestroy), find("cuEventDestroy"))
     _bind(cython.address(driver.cuEventRecord), find("cuEventRecord"))
@@ -268,6 +269,21 @@ class CudaBackend(Backend):
     def zero(self, address: int, nbytes: int, stream: int) -> int:
         visit = self._enter()
         return _leave(visit, visit.status or driver.cuMemsetD8Async(address, 0, nbytes, stream))
+
+    def launch(
+        self,
+        function: int,
+        grid: cython.pointer,
+        threads: int,
+        shared_bytes: int,
+        arguments: cython.pointer,
+        stream: int,
+    ) -> int:
+        visit = self._enter()
+        status = visit.status or driver.cuLaunchKernel(
+            function, grid[0], grid[1], grid[2], threads, 1, 1, shared_bytes, stream, arguments, cython.NULL
+        )
+        return _leave(visit, status)
 
     def create_event(self, event: cython.pointer) -> int:
         visit = self._enter()

@@ -1,16 +1,18 @@
-"""Loading and launching compiled kernels, through NVIDIA's Python bindings."""
+"""Loading and launching compiled kernels."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import cython
 from cuda.bindings import driver
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.memferry.backends.cuda import CudaBackend
 
 from memferry.backends.cuda_setup import call, retain_context
+from memferry.backends.device import Stream
 
-# Triton appends pointers to scratch memory, which no kernel of ours uses. The driver reads only those that exist.
-_HIDDEN_ARGUMENTS = 4
+MOST_ARGUMENTS = cython.declare(cython.int, 28)
 
 _context_of = cache(retain_context)
 
@@ -46,27 +48,28 @@ class Function:
     """A kernel whose arguments are 64-bit integers. It stays loaded for good."""
 
     def __init__(self, ordinal: int, cubin: bytes, name: str, warps: int, shared_bytes: int) -> None:
-        self._ordinal, self._threads, self._shared_bytes = ordinal, 32 * warps, shared_bytes
+        self._threads, self._shared_bytes = 32 * warps, shared_bytes
         with inside(ordinal):
-            self._handle = call(
-                driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), name.encode()
-            )
+            handle = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), name.encode())
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call(driver.cuFuncSetAttribute, self._handle, limit, shared_bytes)
+            call(driver.cuFuncSetAttribute, handle, limit, shared_bytes)
+        self._handle = int(handle)
 
-    def launch(self, grid: tuple[int, ...], arguments: tuple[int, ...], stream: int) -> None:
-        count = len(arguments) + _HIDDEN_ARGUMENTS
-        values = (ctypes.c_int64 * count)(*arguments)
-        first = ctypes.addressof(values)
-        pointers = (ctypes.c_uint64 * count)(*range(first, first + 8 * count, 8))
-        shape = (*(*grid, 1, 1)[:3], self._threads, 1, 1)
-        with inside(self._ordinal):
-            call(
-                driver.cuLaunchKernel,
-                self._handle,
-                *shape,
-                self._shared_bytes,
-                stream,
-                ctypes.addressof(pointers),
-                0,
+    def launch(self, stream: Stream, grid: tuple[int, ...], arguments: tuple[int, ...]) -> int:
+        sizes = cython.declare(cython.uint[3], [1, 1, 1])
+        values = cython.declare(int64_t[32])
+        pointers = cython.declare(cython.p_void[32])
+        if len(arguments) > MOST_ARGUMENTS or len(grid) > 3:
+            raise ValueError(f"a kernel has at most {MOST_ARGUMENTS} arguments and 3 axes")
+        for axis in range(len(grid)):
+            sizes[axis] = grid[axis]
+        # Triton appends pointers to scratch memory, which our kernels do not use: they get zeros.
+        for index in range(32):
+            values[index] = arguments[index] if index < len(arguments) else 0
+            pointers[index] = values + index
+        backend = cython.declare(CudaBackend, stream.backend)
+        with cython.nogil:
+            status = backend.launch(
+                self._handle, sizes, self._threads, self._shared_bytes, pointers, stream.ref.handle
             )
+        return backend.check(status, "launch a kernel")

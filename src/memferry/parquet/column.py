@@ -1,6 +1,6 @@
 """One column in device memory, in Arrow's layout."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from memferry.arrays.array import Array
 from memferry.backends.device import Device
 from memferry.parquet import export
 from memferry.parquet.layout import is_number
-from memferry.parquet.results import reshaped
+from memferry.parquet.results import part_of
 from memferry.transfer.api import to_device, to_host
 
 
@@ -18,15 +18,7 @@ def storage_of(kind: Any) -> Any:
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
 
 
-def dtype_of(kind: Any) -> np.dtype[Any]:
-    """What the values of a fixed-width type are held as. Dates and times are integers; booleans are bits."""
-    if pa.types.is_boolean(kind) or not is_number(kind):
-        return np.dtype(np.uint8)
-    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
-    return np.dtype(f"{letter}{kind.byte_width}")
-
-
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Column:
     """A column of a `Table`. Its arrays are `mf.Array`s, which other libraries take with no copy."""
 
@@ -40,7 +32,7 @@ class Column:
     offsets: Array | None = None
     """For strings and lists: where each row starts in `values`, and where the last one ends."""
     data: Array | None = None
-    children: tuple["Column", ...] = field(default=())
+    children: tuple["Column", ...] = ()
     """A list's elements, or a struct's fields."""
     dictionary: "Column | None" = None
 
@@ -66,13 +58,15 @@ class Column:
             return []
         return [self.validity, *[array for array in (self.offsets, self.data) if array is not None]]
 
-    def walk(self) -> list["Column"]:
-        """This column and all within it."""
-        inner = self.children if self.dictionary is None else (self.dictionary,)
-        return [self, *[column for child in inner for column in child.walk()]]
+    def _nest(self) -> list["Column"]:
+        """This column, and its children to any depth."""
+        return [self, *[column for child in self.children for column in child._nest()]]
 
     def arrays(self) -> list[Array]:
-        return [array for column in self.walk() for array in column.buffers if array is not None]
+        found = [array for array in (self.validity, self.offsets, self.data) if array is not None]
+        for inner in self.children if self.dictionary is None else (self.dictionary,):
+            found += inner.arrays()
+        return found
 
     def to_arrow(self) -> Any:
         """A copy on the host, as a `pyarrow.Array`."""
@@ -90,18 +84,18 @@ class Column:
     def __dlpack__(self, **options: Any) -> Any:
         """Numbers as they lie, and fixed-size lists of them as a matrix. Booleans are unpacked to a copy."""
         data, shape = self._plain_data(), self._plain_shape()
-        if pa.types.is_boolean(storage_of(self.walk()[-1].type)):
+        if pa.types.is_boolean(storage_of(self._nest()[-1].type)):
             if options.pop("copy", None) is False:
                 raise BufferError("a boolean column holds bits, so it cannot be exported without a copy")
             flags = np.unpackbits(to_host(data), count=int(np.prod(shape)), bitorder="little")
             data = to_device(flags.view(bool), self.device)
-        return reshaped(data, shape).__dlpack__(**options)
+        return part_of(data, 0, shape).__dlpack__(**options)
 
     def _plain_shape(self) -> tuple[int, ...]:
-        return (self.length, *[storage_of(column.type).list_size for column in self.walk()[:-1]])
+        return (self.length, *[storage_of(column.type).list_size for column in self._nest()[:-1]])
 
     def _plain_data(self) -> Array:
-        *lists, leaf = columns = self.walk()
+        *lists, leaf = columns = self._nest()
         is_plain = all(pa.types.is_fixed_size_list(storage_of(column.type)) for column in lists)
         if leaf.data is None or not (is_plain and is_number(storage_of(leaf.type))):
             raise BufferError(f"DLPack has no place for {self.type}; use the column's values and offsets")

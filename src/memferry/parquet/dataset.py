@@ -92,6 +92,9 @@ class Dataset:
         """The fields with these names, or all."""
         if isinstance(names, str):
             raise TypeError(f"columns is a list of names: write [{names!r}]")
+        first = self.files[0].layout
+        if names is None and self.schema is first.schema and len(first.columns) == len(first.schema):
+            return [stored.field for stored in first.columns.values()]
         known = self.schema.names
         counts, by_name = Counter(known), dict(zip(known, self.schema, strict=True))
         wanted = known if names is None else list(dict.fromkeys(names))

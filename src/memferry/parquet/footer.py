@@ -58,8 +58,8 @@ class Footer:
                 pieces += [data[copied:start], NO_ROW_GROUPS if key % FIELD == LIST else NO_ROWS]
                 copied = cursor.at - first
             key = next_key(cython.address(cursor), key)
-        # Some writers leave the file's own count at 0.
-        if cursor.failed or file_rows > sum(self.group_rows):
+        # There must be one count of rows, which some writers leave at 0, and one list of row groups.
+        if cursor.failed or len(pieces) != 4 or file_rows > sum(self.group_rows):
             raise FormatError("its footer is damaged")
         self.outline = b"".join([*pieces, data[copied:]])
 

@@ -1,17 +1,17 @@
 """Which columns the kernels can decode, and decoding them."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from memferry.errors import Error, report_slow_path
+from memferry.backends.device import Device
+from memferry.errors import report_slow_path
 from memferry.parquet import launch, nvcomp
 from memferry.parquet.column import Column
 from memferry.parquet.dataset import Selection
 from memferry.parquet.file import RowGroup
-from memferry.parquet.kernels.records import COLUMN_FIELDS, FAULTS
 from memferry.parquet.layout import Layout
-from memferry.parquet.outputs import NO_OUTPUT, Output
+from memferry.parquet.outputs import Output, blank_records, fault_in, slots_counted
 from memferry.parquet.pages import PageIndex
 from memferry.parquet.pipeline import KERNELS, Pipeline
 from memferry.parquet.results import Results
@@ -40,7 +40,7 @@ class GpuDecoder:
         self._fields = self._without_obstacles_in_footers(
             [field for field in fields if field.name not in self.reasons]
         )
-        if self._fields and (obstacle := _failure_to_compile(results)):
+        if self._fields and (obstacle := _failure_to_compile(results.device)):
             self.reasons |= {field.name: obstacle for field in self._fields}
             self._fields = []
         self.names = [field.name for field in self._fields]
@@ -49,9 +49,9 @@ class GpuDecoder:
         stored = {layout: [layout.columns[name] for name in self.names] for layout in layouts}
         leaves = {layout: [column.leaves[0] for column in columns] for layout, columns in stored.items()}
         numbers = {layout: [column.numbers for column in columns] for layout, columns in stored.items()}
-        self._leaves = [leaves[group.file.layout] for group in groups]
-        self._numbers = [numbers[group.file.layout] for group in groups]
-        self._index = PageIndex(groups, self._leaves)
+        self._numbers: list[list[Any]] = [numbers[group.file.layout] for group in groups]
+        self._stored = stored[groups[-1].file.layout]
+        self._index = PageIndex(groups, [leaves[group.file.layout] for group in groups])
         has_nvcomp = trusted and nvcomp.is_available(results.device)
         self._planner = Planner(self._index, self._numbers, selection.masks, has_nvcomp)
         for column, (group, reason) in self._planner.obstacles(budget_bytes).items():
@@ -75,29 +75,45 @@ class GpuDecoder:
         return [field for field in fields if field.name not in self.reasons]
 
     def _give_up(self, column: int, group: int, reason: str) -> None:
-        self.reasons[self.names[column]] = f"{self._selection.groups[group].describe()}: {reason}"
+        groups = self._selection.groups
+        self.reasons[self.names[column]] = f"{groups[group].describe()}: {reason}" if group >= 0 else reason
 
     def decode(self) -> dict[str, Column]:
-        """A column in which the kernels find a fault is added to `reasons`, so that pyarrow has the last word."""
-        slots = self._count_slots()
-        columns = [column for column, name in enumerate(self.names) if name not in self.reasons]
-        rows, outputs = self._selection.num_rows, {}
+        """A column in which the kernels find a fault is added to `reasons`: pyarrow has the last word."""
+        slots, outputs = self._count_slots(), []
+        # The last wave's largest page is waited for with nothing else to do, so large columns go first.
+        columns = sorted(
+            [column for column in slots if self.names[column] not in self.reasons],
+            key=self._weight,
+            reverse=True,
+        )
 
-        def allocate() -> list[dict[str, int]]:
-            for column in columns:
-                outputs[column] = Output(
-                    self._fields[column], self._numbers[0][column], rows, slots[column], self._results
+        def allocate() -> Any:
+            records, rows = blank_records(len(columns)), self._selection.num_rows
+            for index, column in enumerate(columns):
+                outputs.append(
+                    Output(self._fields[column], self._stored[column], rows, slots[column], self._results)
                 )
-            return [output.record() for output in outputs.values()]
+                outputs[index].describe(records, index)
+            return records
 
         records = self._run(columns, allocate, places=True)
-        return {self.names[column]: outputs[column].column(record) for column, record in records.items()}
+        return {
+            self.names[column]: outputs[index].column(records, index)
+            for index, column in enumerate(columns)
+            if self.names[column] not in self.reasons
+        }
+
+    def _weight(self, column: int) -> int:
+        group = self._selection.groups[-1]
+        return group.file.footer.claim(group.index, self._stored[column].leaves.start)[1]
 
     def _count_slots(self) -> dict[int, int]:
         """The room that each column needs. Under a filter, only decoding the levels tells that of a list."""
         groups, slots, uncounted = self._selection.groups, {}, []
-        for column, numbers in enumerate(self._numbers[0] if self.names else ()):
-            if self.names[column] in self.reasons:
+        for column, name in enumerate(self.names):
+            numbers = self._numbers[0][column]
+            if name in self.reasons:
                 continue
             if not numbers.slot_level:
                 slots[column] = self._selection.num_rows
@@ -107,35 +123,20 @@ class GpuDecoder:
                 slots[column] = min(slots[column], self._selection.num_rows * numbers.list_size)
             elif self._selection.masks is not None:
                 uncounted.append(column)
-        counted = self._run(uncounted, lambda: [NO_OUTPUT] * len(uncounted), places=False)
-        return slots | {column: record["total_kept_slots"] for column, record in counted.items()}
+        records = self._run(uncounted, lambda: blank_records(len(uncounted)), places=False)
+        return slots | {column: slots_counted(records, index) for index, column in enumerate(uncounted)}
 
-    def _run(self, columns: list[int], make_records: Any, *, places: bool) -> dict[int, dict[str, int]]:
-        """The records of the columns that had no fault."""
+    def _run(self, columns: list[int], make_records: Callable[[], Any], *, places: bool) -> Any:
         if not columns:
-            return {}
-        groups, home = self._selection.groups, self._results.stream
+            return None
+        home = self._results.stream
         pipeline = Pipeline(self._index, self._planner, self.names, home.device, self._budget_bytes)
-        table = pipeline.run(
-            columns,
-            lambda: np.array([list(record.values()) for record in make_records()], np.int64),
-            home,
-            places=places,
-        )
-        sound, stored_rows = {}, sum(group.num_rows for group in groups)
-        for column, words in zip(columns, table.tolist(), strict=True):
-            record = dict(zip(COLUMN_FIELDS, words, strict=True))
-            group, fault = divmod(record["fault"], 256)
-            list_size = self._numbers[0][column].list_size
-            if fault:
-                self._give_up(column, group, list(FAULTS.values())[fault])
-            elif record["total_rows"] != stored_rows:
-                self._give_up(column, len(groups) - 1, FAULTS["rows"])
-            elif list_size >= 0 and record["total_kept_slots"] != record["total_kept_rows"] * list_size:
-                self._give_up(column, len(groups) - 1, FAULTS["list size"])
-            else:
-                sound[column] = record
-        return sound
+        records = pipeline.run(columns, make_records, home, places=places)
+        stored_rows = sum(group.num_rows for group in self._selection.groups)
+        for index, column in enumerate(columns):
+            if fault := fault_in(records, index, stored_rows):
+                self._give_up(column, *fault)
+        return records
 
 
 def _obstacle_in_schemas(field: Any, layouts: dict[Layout, RowGroup]) -> str | None:
@@ -143,20 +144,19 @@ def _obstacle_in_schemas(field: Any, layouts: dict[Layout, RowGroup]) -> str | N
         stored = layout.columns.get(field.name)
         if stored is None:
             return f"it is not stored in {group.file.path}"
-        if stored.field.type != field.type:
+        if stored.field is not field and stored.field.type != field.type:
             return f"its type is {stored.field.type} in {group.file.path}"
         if stored.numbers is None:
             return f"no kernel reads the type {field.type}"
     return None
 
 
-def _failure_to_compile(results: Results) -> str | None:
+@functools.cache
+def _failure_to_compile(device: Device) -> str | None:
     try:
-        for kernel in KERNELS if results.device.kind == "cuda" else ():
-            kernel.load(results.device)
-    except (Error, RuntimeError, ImportError, OSError) as error:
-        report_slow_path(
-            reason := f"the kernels cannot be built for {results.device.model}: {error}", warn=True
-        )
+        for kernel in KERNELS if device.kind == "cuda" else ():
+            kernel.load(device)
+    except Exception as error:  # Triton has no one type for a card that it cannot compile for
+        report_slow_path(reason := f"the kernels cannot be built for {device.model}: {error}", warn=True)
         return reason
     return None

@@ -1,7 +1,9 @@
 """Decoding by pyarrow, on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,13 @@ from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.file import ParquetFile, RowGroup
 from memferry.parquet.layout import READER_OPTIONS
 from memferry.parquet.pages import PageIndex
-from memferry.parquet.workers import in_parallel
+from memferry.parquet.workers import under_way
 from memferry.sizes import KiB, MiB
 
 # Each batch opens the file and takes the GIL a few times. A remote one also coalesces its requests.
-_LOCAL_BATCH_BYTES = 256 * KiB
+_LOCAL_BATCH_BYTES = MiB
 _REMOTE_BATCH_BYTES = 16 * MiB
+_ROW_BYTES = 4  # a row takes time to decode, however small its pages are
 _PLAUSIBLE_VALUES = 64  # to a byte; a chunk that claims more has its page headers counted
 
 
@@ -33,27 +36,50 @@ class _Batch:
 
 def decode_on_host(dataset: Dataset, selection: Selection, fields: list[Any]) -> dict[str, Any]:
     """A chunked array for each field."""
+    with decoding_on_host(dataset, selection, fields) as bundles:
+        decoded = {name: column for bundle in bundles for name, column in bundle.items()}
+    return {field.name: decoded[field.name] for field in fields}
+
+
+@contextmanager
+def decoding_on_host(
+    dataset: Dataset, selection: Selection, fields: list[Any]
+) -> Iterator[Iterator[dict[str, Any]]]:
+    """Start decoding, and give a few whole columns at a time."""
     metadata: dict[ParquetFile, Any] = {}
-    chunks: dict[str, list[Any]] = {field.name: [] for field in fields}
-    batches = list(
-        _batches(selection, fields, _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES)
-    )
-    decoded = in_parallel(lambda batch: _decode(dataset, batch, metadata), batches, remote=dataset.is_remote)
-    for batch, columns in zip(batches, decoded, strict=True):
-        for field, column in zip(batch.fields, columns, strict=True):
-            chunks[field.name] += column.chunks
-    return {field.name: pa.chunked_array(chunks[field.name], field.type) for field in fields}
+    groups = selection.groups
+    masks: Sequence[Any] = selection.masks or [None] * len(groups)
+    bundles = _bundles(groups, fields, _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES)
+    batches = [
+        _Batch(group, mask, bundle) for bundle in bundles for group, mask in zip(groups, masks, strict=True)
+    ]
+    with under_way(
+        lambda batch: _decode(dataset, batch, metadata), batches, remote=dataset.is_remote
+    ) as decoded:
+        yield (_joined(bundle, list(islice(decoded, len(groups)))) for bundle in bundles)
 
 
-def _batches(selection: Selection, fields: list[Any], batch_bytes: int) -> Iterator[_Batch]:
-    for index, group in enumerate(selection.groups):
-        mask = None if selection.masks is None else selection.masks[index]
-        start = nbytes = 0
-        for end, field in enumerate(fields, 1):
-            nbytes += group.unpacked_bytes(field.name)
-            if nbytes >= batch_bytes or end == len(fields):
-                yield _Batch(group, mask, fields[start:end])
-                start, nbytes = end, 0
+def _bundles(groups: list[RowGroup], fields: list[Any], batch_bytes: int) -> list[list[Any]]:
+    """The largest columns come first, so that the threads finish together."""
+    sizes = {field.name: groups[0].unpacked_bytes(field.name) if groups else 0 for field in fields}
+    bundles: list[list[Any]] = []
+    nbytes = batch_bytes
+    for field in sorted(fields, key=lambda field: -sizes[field.name]):
+        if nbytes >= batch_bytes:
+            bundles.append([])
+            nbytes = 0
+        bundles[-1].append(field)
+        nbytes += sizes[field.name] + groups[0].num_rows * _ROW_BYTES if groups else 0
+    return bundles
+
+
+def _joined(fields: list[Any], by_group: list[list[Any]]) -> dict[str, Any]:
+    return {
+        field.name: pa.chunked_array(
+            [chunk for columns in by_group for chunk in columns[index].chunks], field.type
+        )
+        for index, field in enumerate(fields)
+    }
 
 
 def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -> list[Any]:

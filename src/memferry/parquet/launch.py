@@ -1,6 +1,6 @@
 """Running Triton kernels on memferry's streams, with no framework.
 
-Compiled kernels are kept on disk by memferry itself, as importing Triton and asking its cache takes about a second.
+memferry keeps the compiled kernels on disk itself, so that most programs never import Triton.
 """
 
 import base64
@@ -25,7 +25,7 @@ _interpreting = threading.Lock()  # the interpreter patches Triton's modules whi
 
 
 def obstacle(device: Device) -> str | None:
-    """Why kernels cannot run on a device. A CPU device runs them in Triton's interpreter, if that is switched on."""
+    """Why kernels cannot run on a device. A CPU device runs them if Triton's interpreter is on."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.kind != "cuda" and not (is_interpreted and device.kind == "cpu"):
         return f"{device} is not a CUDA device"
@@ -46,7 +46,7 @@ class Binary:
 
 
 class Kernel:
-    """A `triton.jit` function whose arguments are all 64-bit integers. Its module is imported only to compile it.
+    """A `triton.jit` function of 64-bit integers. Its module is imported only to compile it.
 
     It may depend on nothing but the files in that module's folder.
     """
@@ -59,7 +59,7 @@ class Kernel:
         if 0 in grid:
             return
         if stream.device.kind == "cuda":
-            self.load(stream.device).launch(grid, arguments, stream.handle)
+            self.load(stream.device).launch(stream, grid, arguments)
         else:
             stream.synchronize()
             with _interpreting:

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -29,6 +30,8 @@ _PHYSICAL = {
 class Numbers:
     """How the kernels are to read a column of numbers, or of lists of them."""
 
+    element: Any  # the field of the values: the column itself, or its lists' element
+    dtype: np.dtype[Any]
     physical_type: int
     stored_width: int
     width: int  # of a value in the result
@@ -92,6 +95,14 @@ def is_number(kind: Any) -> bool:
     return bool(pa.types.is_primitive(kind)) and not pa.types.is_interval(kind)
 
 
+def dtype_of(kind: Any) -> np.dtype[Any]:
+    """What the values of a fixed-width type are held as. Dates and times are integers; booleans are bits."""
+    if pa.types.is_boolean(kind) or not is_number(kind):
+        return np.dtype(np.uint8)
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
 def _numbers(field: Any, leaf: Any) -> Numbers | None:
     in_list = is_plain_list(field.type)
     element = field.type.value_field if in_list else field
@@ -109,4 +120,13 @@ def _numbers(field: Any, leaf: Any) -> Numbers | None:
     if leaf.physical_type == "FIXED_LEN_BYTE_ARRAY" and leaf.length != stored_width:
         return None
     list_size = getattr(field.type, "list_size", -1)
-    return Numbers(physical_type, stored_width, width, leaf.max_definition_level, slot_level, list_size)
+    return Numbers(
+        element,
+        dtype_of(element.type),
+        physical_type,
+        stored_width,
+        width,
+        leaf.max_definition_level,
+        slot_level,
+        list_size,
+    )

@@ -54,23 +54,23 @@ def _call(name: str, stream: Stream, *arguments: object) -> None:
             raise DeviceError(f"nvCOMP failed on {stream.device} with status {status}")
 
 
-def scratch_bytes(sizes: Any, stream: Stream) -> int:
+def scratch_bytes(count: int, largest_bytes: int, total_bytes: int, stream: Stream) -> int:
     """For pages that decompress to these sizes."""
     nbytes = _Size()
     _call(
         "GetTempSize",
         stream,
-        len(sizes),
-        int(sizes.max()),
+        count,
+        largest_bytes,
         _Options(),
         ctypes.byref(nbytes),
-        int(sizes.sum()),
+        total_bytes,
     )
     return nbytes.value
 
 
 def decompress(arrays: list[int], count: int, scratch: int, nbytes: int, stream: Stream) -> None:
-    """`arrays` are on the device: the sources, their sizes, the targets, their sizes, and two for the outcome."""
+    """`arrays` are the addresses of six arrays on the device, the last two of them for the outcome."""
     sources, source_sizes, targets, target_sizes, statuses, sizes = arrays
     _call(
         "Async",

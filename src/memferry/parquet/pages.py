@@ -1,5 +1,7 @@
 """The page walker: the lanes read every header, and nothing else, before any memory is taken for the data."""
 
+from typing import Any
+
 import cython
 from cython.cimports.libc.errno import ENOMEM
 from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t
@@ -46,7 +48,7 @@ class PageIndex(Task):
     _trails: cython.pointer
     _trail_count: int
     _last_piece: int
-    _origins: Origins | None
+    _origins: Any  # Origins, while the lanes work
 
     def __init__(self, groups: list[RowGroup], leaves: list[list[int]]) -> None:
         self.groups, self.column_count = groups, len(leaves[0])

@@ -30,7 +30,7 @@ cdef class Parcel(Task):
     cdef size_t nbytes
     cdef char* _memory
     cdef Origins _origins
-    cdef readonly View view
+    cdef View view
 
     cdef size_t reserve(self, size_t nbytes, size_t aligned_at) noexcept
     cdef int64_t add(self, Page* page, int group, int column, bint unzips) except -1

@@ -60,7 +60,7 @@ class Parcel(Task):
     _load_count: int
     _capacity: int
     _memory: cython.p_char
-    _origins: Origins | None
+    _origins: Any  # Origins, while the lanes work
 
     def __dealloc__(self) -> None:
         self.withdraw()
@@ -86,11 +86,10 @@ class Parcel(Task):
         return target
 
     def start(self, memory: Any, nbytes: int, origins: Origins) -> None:
-        """Set the lanes to work. `view` is then the first `nbytes` of a buffer, with the pages at its start."""
+        """Set the lanes to work. `view` is then the first `nbytes` of the buffer, the pages first."""
         buffer = cython.declare(Buffer, memory)
         self.view = describe(buffer.address(), (nbytes,), None, BYTE, None)
         self.view.attach(buffer)
-        self.view.fresh = True  # no other library has seen it, so its upload waits for no other stream
         self._memory, self._origins = cython.cast(cython.p_char, self.view.address), origins
         if self.nbytes >= BYTES_WORTH_LANES:
             self.post(False)

@@ -1,10 +1,7 @@
 """`read_parquet`."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-
-import pyarrow as pa
 
 from memferry.backends import discovery
 from memferry.backends.device import Stream
@@ -12,7 +9,7 @@ from memferry.errors import FormatError, report_slow_path
 from memferry.parquet.column import Column
 from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.gpu import GpuDecoder
-from memferry.parquet.host import decode_on_host
+from memferry.parquet.host import decoding_on_host
 from memferry.parquet.results import Results
 from memferry.parquet.sources import Source
 from memferry.parquet.table import Table
@@ -32,7 +29,7 @@ def read_parquet(
     filesystem: Any = None,
     trusted: bool = False,
 ) -> Table:
-    """Read a Parquet file, a list of them, a glob or a folder into device memory, and block until it is there.
+    """Read a Parquet file, a list of them, a glob or a folder into device memory. This blocks.
 
     `filters` and `filesystem` are as in `pyarrow.parquet.read_table`. A damaged file raises `FormatError`,
     unless it is `trusted`: ZSTD pages then go to nvCOMP, which a damaged one may crash.
@@ -68,38 +65,26 @@ def read_selection(
     reasons = {name: decoder.reasons[name] for name in columns if name in decoder.reasons}
     for reason in set(reasons.values()):
         report_slow_path(f"pyarrow decodes a Parquet column, as {reason}")
-    schema = pa.schema(
-        [_as_returned(field, columns[field.name].type) for field in fields], dataset.schema.metadata
-    )
-    return Table(schema, columns, selection.num_rows, device, reasons)
+    return Table(fields, dataset.schema, columns, selection.num_rows, device, reasons)
 
 
 def _decode(
     dataset: Dataset, selection: Selection, fields: list[Any], decoder: GpuDecoder, results: Results
 ) -> dict[str, Column]:
-    early = [field for field in fields if field.name in decoder.reasons]
-    if not early:
-        columns, decoded = decoder.decode(), {}
-    elif len(early) == len(fields):
-        columns, decoded = {}, decode_on_host(dataset, selection, early)
+    if early := [field for field in fields if field.name in decoder.reasons]:
+        with decoding_on_host(dataset, selection, early) as bundles:
+            columns = decoder.decode() | upload(bundles, results)
     else:
-        with ThreadPoolExecutor(1, "memferry-parquet") as thread:
-            beside = thread.submit(decode_on_host, dataset, selection, early)
-            columns, decoded = decoder.decode(), beside.result()
-    if late := [field for field in fields if field.name not in columns and field.name not in decoded]:
+        columns = decoder.decode()
+    if len(columns) < len(fields):
+        late = [field for field in fields if field.name not in columns]
         try:
-            decoded |= decode_on_host(dataset, selection, late)
+            with decoding_on_host(dataset, selection, late) as bundles:
+                columns |= upload(bundles, results)
         except FormatError as error:
             for field in late:
                 error.add_note(
-                    f"The kernels found, in column {field.name!r} of {decoder.reasons[field.name]}"
+                    f"What the kernels found in column {field.name!r}: {decoder.reasons[field.name]}"
                 )
             raise
-    return columns | upload(decoded, results)
-
-
-def _as_returned(field: Any, held_as: Any) -> Any:
-    """Wider offsets can be narrowed again by cutting the column up; wider indices cannot."""
-    if pa.types.is_dictionary(field.type) and held_as.index_type != field.type.index_type:
-        return field.with_type(pa.dictionary(held_as.index_type, field.type.value_type, field.type.ordered))
-    return field
+    return columns

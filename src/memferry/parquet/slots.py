@@ -9,7 +9,7 @@ from memferry.memory.buffer import Buffer
 from memferry.memory.registry import get_resource
 
 # A wave takes as long as its largest page, so several must overlap. CUDA has 8 hardware queues by default.
-MOST_SLOTS = 6
+MOST_SLOTS = 8
 
 
 @dataclass
@@ -38,10 +38,11 @@ class Slots:
         self.wave_bytes = budget_bytes // MOST_SLOTS
 
     def next(self) -> Slot:
-        if len(self._ring) < MOST_SLOTS:
-            self._ring.append(Slot(self._device.companion(("parquet", len(self._ring)))))
-        else:
+        """The oldest, if it is idle: the driver takes milliseconds to give a slot memory and take it back."""
+        if len(self._ring) == MOST_SLOTS or (self._ring and self._ring[0].stream.done()):
             self._ring.rotate(-1)
+        else:
+            self._ring.append(Slot(self._device.companion(("parquet", len(self._ring)))))
         return self._ring[-1]
 
     def fit(self, slot: Slot, nbytes: int) -> Buffer:
@@ -62,9 +63,11 @@ class Slots:
                         raise
             others.pop(0).vacate()
 
-    def drain(self) -> None:
+    def drain(self, but: Stream) -> None:
+        """Wait for the waves on all streams but one."""
         for slot in self._ring:
-            slot.vacate()
+            if slot.stream is not but:
+                slot.vacate()
 
     def hold_up(self, stream: Stream) -> None:
         for slot in self._ring:

@@ -64,7 +64,7 @@ def _is_hidden(name: str) -> bool:
 def _in_folder(filesystem: Any, folder: str, *, names_partition: bool) -> list[Found]:
     found = []
     for entry in (filesystem or fs.LocalFileSystem()).get_file_info(fs.FileSelector(folder, recursive=True)):
-        below = posixpath.relpath(f"/{entry.path}", f"/{folder}")
+        below = entry.path.removeprefix(folder.rstrip("/")).lstrip("/")
         if entry.is_file and not any(map(_is_hidden, below.split("/"))):
             found.append(
                 Found(entry.path, filesystem, posixpath.dirname(entry.path if names_partition else below))
@@ -82,19 +82,19 @@ def _of_match(filesystem: Any, match: Any) -> list[Found]:
 def _matches(lister: Any, pattern: str) -> list[Any]:
     """`**` stands for any depth of folders. Only a pattern that starts as a hidden name does matches one."""
     parts = pattern.rstrip("/").split("/")
-    fixed = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-    if fixed == len(parts):
-        return [lister.get_file_info(pattern)]
-    folder = "/".join(parts[:fixed]) or ("/" if fixed else ".")
-    part, rest = parts[fixed], parts[fixed + 1 :]
+    fixed = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    return _matches_below(lister, "/".join(parts[:fixed]) or ("/" if fixed else "."), parts[fixed:])
+
+
+def _matches_below(lister: Any, folder: str, parts: list[str]) -> list[Any]:
+    part, *rest = parts
     if lister.get_file_info(folder).type != fs.FileType.Directory:
         return []
-    found = _matches(lister, "/".join(parts[:fixed] + rest)) if part == "**" and rest else []
+    found = _matches_below(lister, folder, rest) if part == "**" and rest else []
     for entry in lister.get_file_info(fs.FileSelector(folder)):
         if fnmatch.fnmatchcase(entry.base_name, part) and _is_hidden(entry.base_name) <= _is_hidden(part):
             if not rest:
                 found.append(entry)
             elif not entry.is_file:
-                deeper = [part, *rest] if part == "**" else rest
-                found += _matches(lister, "/".join([glob.escape(entry.path), *deeper]))
+                found += _matches_below(lister, entry.path, parts if part == "**" else rest)
     return found

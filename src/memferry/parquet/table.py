@@ -1,6 +1,7 @@
 """What `read_parquet` returns."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -15,14 +16,14 @@ class Table:
 
     def __init__(
         self,
-        schema: Any,
+        fields: list[Any],
+        whole: Any,
         columns: dict[str, Column],
         num_rows: int,
         device: Device,
         host_reasons: dict[str, str],
     ) -> None:
-        self.schema = schema
-        """The `pyarrow.Schema`."""
+        self._fields, self._whole = fields, whole  # the schema of all columns, for its metadata
         self.num_rows = num_rows
         self.device = device
         self.host_reasons = host_reasons
@@ -42,6 +43,12 @@ class Table:
         if name not in self._columns:
             raise KeyError(f"the table has no column {name!r}; it has {self.column_names[:20]}")
         return self._columns[name]
+
+    @cached_property
+    def schema(self) -> Any:
+        """The `pyarrow.Schema` of `to_arrow`."""
+        fields = [_as_returned(field, self._columns[field.name].type) for field in self._fields]
+        return pa.schema(fields, self._whole.metadata)
 
     @property
     def column_names(self) -> list[str]:
@@ -74,6 +81,13 @@ class Table:
     def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> tuple[Any, Any]:
         rows = Column(pa.struct([]), self.num_rows, 0, self.device, children=tuple(self._columns.values()))
         return self.__arrow_c_schema__(), export.device_array(rows, options)
+
+
+def _as_returned(field: Any, held_as: Any) -> Any:
+    """Wider offsets can be narrowed again by cutting the column up; wider indices cannot."""
+    if pa.types.is_dictionary(field.type) and held_as.index_type != field.type.index_type:
+        return field.with_type(pa.dictionary(held_as.index_type, field.type.value_type, field.type.ordered))
+    return field
 
 
 def _in_chunks_of(kind: Any, array: Any) -> list[Any]:

@@ -1,27 +1,30 @@
 """From pyarrow's chunks to one contiguous column on the device, with no copy of the bulk on the host."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from memferry.arrays.array import Array
+from memferry.arrays.frameworks.base import BYTE
 from memferry.errors import FormatError
 from memferry.parquet import results as limits
-from memferry.parquet.column import Column, dtype_of, storage_of
-from memferry.parquet.results import Results, reshaped
+from memferry.parquet.column import Column, storage_of
+from memferry.parquet.layout import dtype_of
+from memferry.parquet.results import Results, part_of
 from memferry.transfer.api import copy
 
-_BYTE = np.dtype(np.uint8)
 _WIDER_BYTES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 _UNVIEWED_BYTES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def upload(decoded: dict[str, Any], results: Results) -> dict[str, Column]:
+def upload(bundles: Iterable[dict[str, Any]], results: Results) -> dict[str, Column]:
     """A column's type changes only where the file's cannot hold it in one piece, or is a view."""
-    gatherer = _Gatherer(results)
-    columns = {name: gatherer.gather(chunked.chunks, chunked.type) for name, chunked in decoded.items()}
-    if gatherer.targets:
+    columns: dict[str, Column] = {}
+    for bundle in bundles:
+        gatherer = _Gatherer(results)
+        columns |= {name: gatherer.gather(chunked.chunks, chunked.type) for name, chunked in bundle.items()}
         copy(gatherer.targets, gatherer.sources).wait()
     return columns
 
@@ -40,14 +43,14 @@ class _Gatherer:
     def _join(self, parts: list[np.ndarray[Any, Any]], dtype: np.dtype[Any]) -> Array:
         joined, start = self._results.empty(sum(map(len, parts)), dtype), 0
         for part in parts:
-            self.targets.append(joined[start : start + len(part)] if len(parts) > 1 else joined)
+            self.targets.append(part_of(joined, start, part.shape))
             self.sources.append(part)
             start += len(part)
         return joined
 
     def _bits(self, flags: list[Any]) -> Array:
         joined = pa.concat_arrays(flags or [pa.array([], pa.bool_())])
-        return self._join([_part(joined, 1, _BYTE, 0, (len(joined) + 7) // 8)], _BYTE)
+        return self._join([_part(joined, 1, BYTE, 0, (len(joined) + 7) // 8)], BYTE)
 
     def gather(self, chunks: list[Any], kind: Any) -> Column:
         storage = storage_of(kind)
@@ -99,7 +102,7 @@ class _Gatherer:
         data = self._join(
             [_part(chunk, 1, dtype, chunk.offset * each, len(chunk) * each) for chunk in chunks], dtype
         )
-        return kind, {"data": data if each == 1 else reshaped(data, (sum(map(len, chunks)), each))}
+        return kind, {"data": data if each == 1 else part_of(data, 0, (sum(map(len, chunks)), each))}
 
     def _offsets(self, pieces: list[np.ndarray[Any, Any]], is_large: bool) -> Array:
         total = sum(int(piece[-1] - piece[0]) for piece in pieces)
@@ -120,7 +123,7 @@ class _Gatherer:
         offsets = self._offsets(pieces, is_large)
         spans = zip(chunks, pieces, strict=True)
         data = self._join(
-            [_part(chunk, 2, _BYTE, int(at[0]), int(at[-1] - at[0])) for chunk, at in spans], _BYTE
+            [_part(chunk, 2, BYTE, int(at[0]), int(at[-1] - at[0])) for chunk, at in spans], BYTE
         )
         return kind if offsets.dtype == dtype else _WIDER_BYTES[kind], {"offsets": offsets, "data": data}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import cython
 import numpy as np
-from cython.cimports import numpy as cnp
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.libc.string import memset
+from cython.cimports.libc.stdlib import calloc, free, malloc, qsort
+from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.memferry.parquet.kernels.records import BlockRecord, PageRecord
 from cython.cimports.memferry.parquet.pages import (
     BYTE_STREAM_SPLIT,
@@ -23,7 +23,7 @@ from cython.cimports.memferry.parquet.pages import (
     SNAPPY,
     ZSTD,
 )
-from cython.cimports.memferry.parquet.waves import Shape
+from cython.cimports.memferry.parquet.waves import Shape, Tables
 from cython.cimports.memferry.system.native import round_up
 
 from memferry.parquet.layout import Numbers
@@ -31,17 +31,31 @@ from memferry.parquet.origins import reach
 from memferry.parquet.pages import PageIndex
 from memferry.parquet.parcel import Parcel, can_check_crc, can_unzip
 
-cnp.import_array()
-
 LARGEST_PAGE = cython.declare(int64_t, (1 << 30) - 1)  # in bytes and in values: the kernels count in 32 bits
 MOST_PAGES = cython.declare(int64_t, 8192)  # in a wave
 RECORD_BYTES = cython.declare(int64_t, 512)  # a page's share of the tables, and its padding
-NVCOMP_SCRATCH = cython.declare(int64_t, 4)  # at most this many times what it decompresses
+# nvCOMP takes 15 ms for a page of 1 MiB, and holds its wave's memory that long. The lanes take a few.
+SLOW_PAGE_BYTES = cython.declare(int64_t, 256 << 10)
+SLOW_PAGE_SHARE = cython.declare(int64_t, 6)  # "a few" is up to a sixth of all bytes
 INT32, INT64, INT96 = 1, 2, 3
 
 
-def _row(table: Any, index: int) -> cython.p_void:
-    return cnp.PyArray_GETPTR1(cython.cast(cnp.ndarray, table), index)
+def _larger_first(left: cython.p_void, right: cython.p_void) -> int:
+    return (
+        cython.cast(cython.pointer[BlockRecord], right).source_bytes
+        - cython.cast(cython.pointer[BlockRecord], left).source_bytes
+    )
+
+
+def _write_blocks(target: cython.p_char, blocks: cython.pointer, count: int) -> None:
+    """The largest take the longest, so they start first."""
+    qsort(blocks, count, cython.sizeof(BlockRecord), _larger_first)
+    memcpy(target, blocks, count * cython.sizeof(BlockRecord))
+
+
+def _nvcomp_scratch(nbytes: int, count: int) -> int:
+    """A little over what nvCOMP 6.0 asks for. This only sizes the waves."""
+    return nbytes * 25 // 8 + count * 8192
 
 
 def _is_packed(page: cython.pointer) -> bool:
@@ -84,32 +98,82 @@ class Wave:
     unpacked_bytes: int
     scratch_bytes: int
     masks: dict[int, np.ndarray[Any, Any]]  # bits, by their place in the parcel
-    _zipped_bytes: int
-    _page_count: int
-    _snappy_count: int
-    _zipped_count: int
+    zipped_bytes: int  # that nvCOMP is to make
+    largest_zipped_bytes: int
+    page_count: int
+    column_count: int  # of those with a page here
+    snappy_count: int
+    zipped_count: int
+    _pages: cython.pointer
+    _snappy: cython.pointer
+    _zipped: cython.pointer
+    _column_pages: cython.pointer
+    _columns: int
 
-    def __init__(self, first_group: int, most_pages: int) -> None:
-        self.parcel, self.first_group, self.masks = Parcel(), first_group, {}
-        self._pages = np.empty((most_pages, cython.sizeof(PageRecord) // 8), np.int64)
-        self._snappy, self._zipped = np.empty((2, 2 * most_pages, cython.sizeof(BlockRecord) // 8), np.int64)
-
-    @property
-    def parcel_bytes(self) -> int:
-        return round_up(self.parcel.nbytes, 16)
-
-    def tables(self) -> tuple[Any, Any, Any]:
-        """The page records, and the block records for Snappy and for nvCOMP."""
-        return (
-            self._pages[: self._page_count],
-            self._snappy[: self._snappy_count],
-            self._zipped[: self._zipped_count],
+    def __init__(self, first_group: int, most_pages: int, columns: int) -> None:
+        self.parcel, self.first_group, self.masks, self._columns = Parcel(), first_group, {}, columns
+        self._pages = cython.cast(cython.pointer[PageRecord], malloc(most_pages * cython.sizeof(PageRecord)))
+        # A page may bring its dictionary.
+        self._snappy = cython.cast(
+            cython.pointer[BlockRecord], malloc(4 * most_pages * cython.sizeof(BlockRecord))
         )
+        self._zipped = self._snappy + 2 * cython.cast(int64_t, most_pages)
+        self._column_pages = cython.cast(cython.pointer[int64_t], calloc(columns, 8))
+        if not (self._pages and self._snappy and self._column_pages):
+            raise MemoryError
+
+    def __dealloc__(self) -> None:
+        free(self._pages)
+        free(self._snappy)
+        free(self._column_pages)
+
+    def tables(self) -> Tables:
+        """They follow the pages in the parcel."""
+        at = cython.declare(Tables)
+        at.pages = round_up(self.parcel.nbytes, 16)
+        at.bounds = at.pages + self.page_count * cython.sizeof(PageRecord)
+        at.snappy = at.bounds + 8 * (self.column_count + 1)
+        at.zipped = at.snappy + self.snappy_count * cython.sizeof(BlockRecord)
+        at.arrays = at.zipped + self.zipped_count * cython.sizeof(BlockRecord)
+        at.end = at.arrays + self.zipped_count * cython.sizeof(BlockRecord)
+        return at
+
+    def write_tables(self, base: int) -> int:
+        """Once, with the masks, into the parcel's memory."""
+        at, memory = self.tables(), cython.cast(cython.p_char, self.parcel.view.address)
+        for place, bits in self.masks.items():
+            self.parcel.view.as_numpy()[place : place + len(bits)] = bits
+        bound = cython.cast(cython.pointer[int64_t], memory + at.bounds)
+        bound[0] = 0
+        for column in range(self._columns):
+            count, self._column_pages[column] = self._column_pages[column], bound[0]
+            if count:
+                bound[1] = bound[0] + count
+                bound += 1
+        pages = cython.cast(cython.pointer[PageRecord], memory + at.pages)
+        for index in range(self.page_count):
+            pages[self._column_pages[self._pages[index].column]] = self._pages[index]
+            self._column_pages[self._pages[index].column] += 1
+        _write_blocks(memory + at.snappy, self._snappy, self.snappy_count)
+        _write_blocks(memory + at.zipped, self._zipped, self.zipped_count)
+        arrays, count = cython.cast(cython.pointer[int64_t], memory + at.arrays), self.zipped_count
+        for index in range(count):
+            block = self._zipped[index]
+            arrays[index], arrays[count + index] = base + block.source, block.source_bytes
+            arrays[2 * count + index], arrays[3 * count + index] = base + block.target, block.target_bytes
+        return 0
+
+    def _add_page(self, shared: cython.pointer) -> cython.pointer:
+        self.column_count += not self._column_pages[shared.column]
+        self._column_pages[shared.column] += 1
+        self._pages[self.page_count] = shared[0]
+        self.page_count += 1
+        return self._pages + self.page_count - 1
 
     def device_bytes(self) -> int:
         """nvCOMP is done with the scratch memory before the other kernels need it."""
-        shared_bytes = max(self.scratch_bytes, NVCOMP_SCRATCH * self._zipped_bytes)
-        return self.unpacked_bytes + self.parcel.nbytes + RECORD_BYTES * self._page_count + shared_bytes
+        shared_bytes = max(self.scratch_bytes, _nvcomp_scratch(self.zipped_bytes, self.zipped_count))
+        return self.unpacked_bytes + self.parcel.nbytes + RECORD_BYTES * self.page_count + shared_bytes
 
     def _take_scratch(self, nbytes: int) -> int:
         start = self.scratch_bytes
@@ -121,13 +185,14 @@ class Wave:
         nbytes = _body_bytes(page)
         self.unpacked_bytes += round_up(nbytes, 16)
         if codec == SNAPPY:
-            block = _row(self._snappy, self._snappy_count)
-            self._snappy_count += 1
+            block = self._snappy + self.snappy_count
+            self.snappy_count += 1
         else:
-            block = _row(self._zipped, self._zipped_count)
-            self._zipped_count += 1
-            self._zipped_bytes += nbytes
-        cython.cast(cython.pointer[BlockRecord], block)[0] = BlockRecord(
+            block = self._zipped + self.zipped_count
+            self.zipped_count += 1
+            self.zipped_bytes += nbytes
+            self.largest_zipped_bytes = max(self.largest_zipped_bytes, nbytes)
+        block[0] = BlockRecord(
             source, page.nbytes - page.level_bytes, -self.unpacked_bytes, nbytes, column, group
         )
         return -self.unpacked_bytes
@@ -140,7 +205,7 @@ class Planner:
     _numbers: list[list[Numbers]]
     _masks: list[np.ndarray[Any, Any]] | None
     _columns: list[int]
-    _has_nvcomp: bool
+    _host_from_bytes: int  # the lanes decompress ZSTD pages of this size and more
     _group: int
     _group_start: int
     _position: int  # in `_columns`
@@ -148,7 +213,23 @@ class Planner:
     _pages_left: int
 
     def __init__(self, index: PageIndex, numbers: list[list[Numbers]], masks: Any, has_nvcomp: bool) -> None:
-        self._index, self._numbers, self._masks, self._has_nvcomp = index, numbers, masks, has_nvcomp
+        self._index, self._numbers, self._masks = index, numbers, masks
+        if has_nvcomp:
+            self._host_from_bytes = SLOW_PAGE_BYTES if can_unzip() and self._has_few_slow_pages() else 1 << 31
+
+    def _has_few_slow_pages(self) -> bool:
+        slow_bytes = cython.declare(int64_t, 0)
+        all_bytes = cython.declare(int64_t, 0)
+        for index in range(self._index._trail_count):
+            trail = self._index._trails + index
+            for page in range(trail.page_count):
+                nbytes = trail.pages[page].unpacked_bytes
+                all_bytes += nbytes
+                slow_bytes += nbytes * (nbytes >= SLOW_PAGE_BYTES)
+        return slow_bytes * SLOW_PAGE_SHARE <= all_bytes
+
+    def _is_for_nvcomp(self, trail: cython.pointer, page: cython.pointer) -> bool:
+        return trail.chunk.codec == ZSTD and page.unpacked_bytes < self._host_from_bytes
 
     def _shape(self, group: int, column: int) -> Shape:
         numbers = self._numbers[group][column]
@@ -171,7 +252,7 @@ class Planner:
             return "its page headers are damaged or unusual"
         if trail.chunk.physical_type != shape.physical_type:
             return "its type is not that of the schema"
-        if trail.chunk.codec == ZSTD and not (self._has_nvcomp or can_unzip()):
+        if trail.chunk.codec == ZSTD and not (self._host_from_bytes or can_unzip()):
             return "the system has no libzstd.so.1"
         has_dictionary = cython.declare(cython.bint, trail.pages.kind == DICTIONARY_PAGE)
         if has_dictionary:
@@ -200,8 +281,8 @@ class Planner:
         nbytes = cython.declare(int64_t, page.nbytes)
         nbytes += RECORD_BYTES
         if _is_packed(page):
-            nbytes += _body_bytes(page) * (
-                1 + NVCOMP_SCRATCH * (trail.chunk.codec == ZSTD and self._has_nvcomp)
+            nbytes += _body_bytes(page) + self._is_for_nvcomp(trail, page) * _nvcomp_scratch(
+                _body_bytes(page), 1
             )
         return (
             nbytes
@@ -222,7 +303,7 @@ class Planner:
         groups = self._index.groups
         if self._group == len(groups):
             return None
-        wave = cython.declare(Wave, Wave(self._group, min(self._pages_left, MOST_PAGES)))
+        wave = cython.declare(Wave, Wave(self._group, min(self._pages_left, MOST_PAGES), len(self._columns)))
         shared = cython.declare(PageRecord)
         memset(cython.address(shared), 0, cython.sizeof(shared))
         end = reach(groups, self._group)
@@ -260,8 +341,8 @@ class Planner:
             page = trail.pages + self._page
             is_indexed = cython.declare(cython.bint, page.encoding in (PLAIN_DICTIONARY, RLE_DICTIONARY))
             cost = self._cost(trail, page, shape) + dictionary_bytes * is_indexed
-            if wave._page_count and (
-                wave._page_count == MOST_PAGES
+            if wave.page_count and (
+                wave.page_count == MOST_PAGES
                 or wave.parcel.nbytes + page.nbytes > upload_bytes
                 or wave.device_bytes() + cost > device_bytes
             ):
@@ -269,8 +350,7 @@ class Planner:
             if dictionary_bytes and is_indexed:
                 shared.dictionary = self._add_body(wave, trail, trail.pages, column, cython.address(unused))
                 shared.dictionary_count, dictionary_bytes = trail.pages.count, 0
-            record = cython.cast(cython.pointer[PageRecord], _row(wave._pages, wave._page_count))
-            record[0] = shared[0]
+            record = wave._add_page(shared)
             record.count, record.encoding = page.count, RLE_DICTIONARY if is_indexed else page.encoding
             record.body = self._add_body(wave, trail, page, column, cython.address(record.levels))
             record.body_bytes = _body_bytes(page)
@@ -278,7 +358,6 @@ class Planner:
             record.definition_bytes = page.definition
             record.level_scratch = wave._take_scratch(_level_scratch(page, shape))
             record.value_scratch = wave._take_scratch(_value_scratch(page))
-            wave._page_count += 1
             self._page += 1
             record.is_last = self._page == trail.page_count and self._group + 1 == len(self._index.groups)
         return True
@@ -287,7 +366,9 @@ class Planner:
         self, wave: Wave, trail: cython.pointer, page: cython.pointer, column: int, levels: cython.pointer
     ) -> int:
         """Returns where the body will be, decompressed, and sets where the levels before it are."""
-        on_host = cython.declare(cython.bint, trail.chunk.codec == ZSTD and not self._has_nvcomp)
+        on_host = cython.declare(
+            cython.bint, trail.chunk.codec == ZSTD and not self._is_for_nvcomp(trail, page)
+        )
         levels[0] = wave.parcel.add(page, self._group, column, on_host and _is_packed(page))
         body = levels[0] + page.level_bytes
         if on_host or not _is_packed(page):

@@ -1,7 +1,14 @@
-"""Python threads, for the calls that wait for a remote file or that pyarrow runs without the GIL."""
+"""Python threads, for the calls that wait for a remote file or that pyarrow runs without the GIL.
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+They last, as pyarrow's allocator keeps memory for each thread and a new one must fault its own in.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from memferry.system.limits import cpu_share
@@ -10,14 +17,40 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REMOTE_REQUESTS = 32
+_NAME = "memferry-parquet"
+
+
+@functools.lru_cache(maxsize=2)
+def _threads(remote: bool, allowed_cpus: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(REMOTE_REQUESTS if remote else cpu_share(), _NAME)
+
+
+@contextmanager
+def under_way(
+    work: Callable[[Item], Result], items: Sequence[Item], *, remote: bool
+) -> Iterator[Iterator[Result]]:
+    """Start the work, and give its results in order. What has not started when the block ends is dropped."""
+    # A worker that waited for others might be waiting for itself.
+    if len(items) < 2 or threading.current_thread().name.startswith(f"{_NAME}_"):
+        yield map(work, items)
+        return
+    threads = _threads(remote, len(os.sched_getaffinity(0)))
+    futures = [threads.submit(work, item) for item in items][::-1]
+    try:
+        yield _results(futures)
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _results(futures: list[Future[Result]]) -> Iterator[Result]:
+    while futures:
+        yield futures.pop().result()
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item], *, remote: bool) -> list[Result]:
-    """The results in order. After a failure or Ctrl-C, what has not started is dropped."""
-    if len(items) < 2:
-        return [work(item) for item in items]
-    threads = ThreadPoolExecutor(REMOTE_REQUESTS if remote else cpu_share(), "memferry-parquet")
-    try:
-        return list(threads.map(work, items))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    with under_way(work, items, remote=remote) as results:
+        return list(results)
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from memferry.cli.bench.neighbours import launches_beside
 from memferry.cli.bench.parquet_peers import Baseline
 from memferry.parquet import nvcomp
 from memferry.parquet.reader import SCRATCH_BYTES, read_parquet
-from memferry.parquet.workers import in_parallel
 
 SNAPPY, UNCOMPRESSED, ZSTD = "Click log, Snappy", "Click log, uncompressed", "Click log, ZSTD"
 POLARS, DUCKDB = "Click log by Polars", "Click log by DuckDB"
@@ -67,7 +67,8 @@ class Corpus:
             ),
         }
         paths = {name: Path(self._folder.name, str(index)) for index, name in enumerate(self.names)}
-        in_parallel(lambda name: writers[name](paths[name]), self.names, remote=False)
+        with ThreadPoolExecutor(len(self.names)) as threads:
+            list(threads.map(lambda name: writers[name](paths[name]), self.names))
         return paths
 
 

@@ -1,9 +1,10 @@
-"""The tuned baseline for Parquet: pyarrow decodes on a thread pool, and each buffer is pinned and uploaded."""
+"""The tuned baseline: pyarrow decodes on a thread pool, and each buffer is pinned and uploaded."""
 
 import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,11 @@ class Baseline:
         if first.num_columns * first.num_row_groups * len(self._paths) <= MOST_CHUNK_TASKS:
             ways["by chunk"] = self._by_chunk
         return {
-            f"pyarrow, {name}": Contender(self._run, lambda way=way: way, self._check)
+            f"pyarrow, {name}": Contender(partial(self._run, way), lambda: None, self._check)
             for name, way in ways.items()
-        }  # type: ignore[misc]
+        }
 
-    def _run(self, way: Callable[[], list[Uploads]]) -> list[Uploads]:
+    def _run(self, way: Callable[[], list[Uploads]], _: None) -> list[Uploads]:
         uploads = way()
         if self._torch is not None:
             self._torch.cuda.synchronize()

@@ -47,7 +47,7 @@ def embeddings(nbytes: int) -> Any:
     """An id, and a list of 768 floats."""
     rows = max(nbytes // (768 * 4), 1)
     floats = np.random.default_rng(0).standard_normal(rows * 768, np.float32)
-    vectors = pa.ListArray.from_arrays(np.arange(0, len(floats) + 1, 768, np.int32), floats)
+    vectors = pa.ListArray.from_arrays(np.arange(0, len(floats) + 1, 768, dtype=np.int32), floats)
     return pa.table({"id": np.arange(rows), "vector": vectors})
 
 

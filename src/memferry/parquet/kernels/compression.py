@@ -1,7 +1,7 @@
 """Snappy, decompressed by one program for each page, and safe on any input.
 
-The format is serial twice over: an element starts where the last one ends, and copies what earlier ones wrote.
-Both chains are followed by pointer doubling, a window at a time.
+The format is serial twice over: an element starts where the last one ends, and copies what earlier ones
+wrote. Both chains are followed by pointer doubling, a window at a time.
 """
 
 import triton
@@ -22,7 +22,7 @@ from memferry.parquet.kernels.access import (
 ELEMENT_BITS = tl.constexpr(9)
 ELEMENTS = tl.constexpr(1 << ELEMENT_BITS.value)
 WINDOW = tl.constexpr(2 * ELEMENTS.value)  # of input; an element takes at least two bytes
-TILE = tl.constexpr(1024)  # of output
+TILE = tl.constexpr(2048)  # of output
 LITERAL_TILE = tl.constexpr(4096)
 IN_SOURCE = tl.constexpr(-(1 << 31))  # added to a place in the input, to tell it from one in the output
 

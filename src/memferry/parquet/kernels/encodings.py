@@ -1,11 +1,10 @@
-"""The encodings that must be read from their start, expanded into scratch memory. Each says if it was sound."""
+"""Expanding the encodings that must be read from their start. Each function says if its input was sound."""
 
 import triton
 import triton.language as tl
 
 from memferry.parquet.kernels.access import any_of, little_endian, read_varint
 
-RUN_TILE = tl.constexpr(512)  # pyarrow's longest bit-packed run has 504 values
 DELTA_TILE = tl.constexpr(256)
 
 
@@ -25,9 +24,9 @@ def _unpack(data, bit, width, live, most_bytes: tl.constexpr):
 
 
 @triton.jit
-def expand_runs(data, end, width, count, out, most_bytes: tl.constexpr):
+def expand_runs(data, end, width, count, out, most_bytes: tl.constexpr, tile: tl.constexpr):
     """The hybrid of run lengths and bit packing."""
-    lane = tl.arange(0, RUN_TILE)
+    lane = tl.arange(0, tile)
     at = tl.zeros((), tl.int32)
     done = tl.zeros((), tl.int32)
     while (done < count) & (at <= end):
@@ -47,14 +46,14 @@ def expand_runs(data, end, width, count, out, most_bytes: tl.constexpr):
                     live = lane < taken - offset
                     values = _unpack(data + at + (offset >> 3) * width, lane * width, width, live, most_bytes)
                     tl.store(out + done + offset + lane, values.to(out.dtype.element_ty), live)
-                    offset += RUN_TILE
+                    offset += tile
             else:
                 value = little_endian(data + at, 1, nbytes, nbytes > 0, most_bytes, tl.int32)
                 while offset < taken:
                     tl.store(
                         out + done + offset + lane, value.to(out.dtype.element_ty), lane < taken - offset
                     )
-                    offset += RUN_TILE
+                    offset += tile
             done += taken
             at += nbytes.to(tl.int32)
         else:

@@ -1,4 +1,4 @@
-"""Repetition and definition levels: which entries of a page start a row, are null or are kept, and how many."""
+"""Repetition and definition levels: which entries of a page start a row, are null or are kept."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,8 @@ from memferry.parquet.kernels.access import (
 )
 from memferry.parquet.kernels.encodings import expand_runs
 
-COUNT_TILE = tl.constexpr(2048)
+RUN_TILE = tl.constexpr(128)  # runs of levels are short
+COUNT_TILE = tl.constexpr(512)
 SCAN_TILE = tl.constexpr(256)
 
 
@@ -52,7 +53,9 @@ def _expand_section(page, base, at, v2_start, v2_bytes, highest, out):
         data = body + at + 4
         at += 4 + nbytes
     if is_sound:
-        is_sound = expand_runs(data, nbytes, tl.where(highest > 1, 2, 1), get32(page, "count"), out, 1)
+        is_sound = expand_runs(
+            data, nbytes, tl.where(highest > 1, 2, 1), get32(page, "count"), out, 1, RUN_TILE
+        )
     return tl.where(is_sound, at, end + 1)
 
 
@@ -130,7 +133,7 @@ def count_kept(pages, base, scratch):
 
 @triton.jit
 def sum_counts(pages, columns, bounds, first_count):
-    """Give each page the sum of one of its three counts over its column so far. `bounds` parts the columns."""
+    """Give each page the sum of one of its three counts over its column so far."""
     bound = pointer(bounds, tl.int64) + tl.program_id(0)
     index, end = tl.load(bound), tl.load(bound + 1)
     which = first_count + tl.program_id(1)

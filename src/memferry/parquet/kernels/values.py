@@ -18,7 +18,7 @@ from memferry.parquet.kernels.access import (
 from memferry.parquet.kernels.encodings import expand_deltas, expand_runs
 from memferry.parquet.kernels.levels import is_kept, load_levels
 
-TILE = tl.constexpr(512)
+TILE = tl.constexpr(512)  # pyarrow's longest bit-packed run has 504 values
 FILL_TILE = tl.constexpr(2048)
 
 # Parquet's numbers for the encodings.
@@ -54,7 +54,8 @@ def fill_bitmaps(columns):
 def _clear_bits(address, first, rank, placed, count, cleared):
     """Of the `count` bits from `first` on, which the `placed` entries own in turn, clear some.
 
-    Pages share words, so this subtracts atomically: from each word the running sum at its end, less that at its start.
+    Pages share words, so this subtracts atomically: from each word, the running sum at its end less that at
+    its start.
     """
     words = pointer(address, tl.int32) + (first >> 5)
     bit = (first & 31).to(tl.int32) + rank
@@ -91,7 +92,7 @@ def _expand_values(page, values, nbytes, expanded):
         width, length = tl.where(encoding == RLE, 1, prefix), tl.where(encoding == RLE, prefix, nbytes - 1)
         is_sound = (length >= 0) & (length <= nbytes - start) & (width <= 32)
         if is_sound:
-            is_sound = expand_runs(data + start, length, width, present, pointer(expanded, tl.int32), 4)
+            is_sound = expand_runs(data + start, length, width, present, pointer(expanded, tl.int32), 4, TILE)
     elif encoding == DELTA:
         is_sound = expand_deltas(data, nbytes, stored_width, present, pointer(expanded, tl.int64))
     tl.debug_barrier()
