@@ -29,7 +29,7 @@ from memferry.transfer.handle import Transfer
 __version__ = "0.1.0"
 
 # Imported on first use, as they need an extra or would double the time that importing memferry takes.
-_LATE_MODULES: dict[str, str] = {}
+_LATE_MODULES = dict.fromkeys(("inspect", "load", "read", "save", "write"), "memferry.files.api")
 
 __all__ = [
     "Aligned",

@@ -104,6 +104,16 @@ def priming(
 
 
 @bench.command()
+def files(
+    device: DeviceName = None, largest: Largest = "4GiB", only: Only = "", as_json: AsJson = False
+) -> None:
+    """Time loading and saving raw files and checkpoints, in the folder for temporary files."""
+    from memferry.cli.bench.files import cases
+
+    _run_sized(cases, device, largest, only, as_json)
+
+
+@bench.command()
 def pooling(device: DeviceName = None, as_json: AsJson = False) -> None:
     """Time a small PyTorch training with no pools, and with each kind."""
     with _plain_errors():
