@@ -80,6 +80,17 @@ def _flatten(node: Any, views: list[View], depth: int) -> Any:
     return branch if depth == 0 or len(views) > found_before else None
 
 
+def list_paths(skeleton: Any, path: tuple[Any, ...], paths: list[tuple[Any, ...]]) -> int:
+    """Append the keys and indices that lead to each array, in the order of `flatten`."""
+    if skeleton is LEAF:
+        paths.append(path)
+    elif skeleton is not None:
+        branch = cython.declare(Branch, skeleton)
+        for index, child in enumerate(branch.children):
+            list_paths(child, (*path, index if branch.keys is None else branch.keys[index]), paths)
+    return 0
+
+
 def rebuild(skeleton: Any, leaves: Iterator[Any]) -> Any:
     """The same tree, with `leaves` where the arrays were."""
     if skeleton is LEAF:

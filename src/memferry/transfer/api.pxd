@@ -4,10 +4,11 @@ from memferry.backends.device cimport Device, Stream
 from memferry.transfer.handle cimport Transfer
 from memferry.transfer.plan cimport Plan
 
+cdef list allocate_results(list sources, Framework chosen, Device place, Stream named, bint wait, Plan plan)
 cdef list _makers(Framework chosen, list sources)
 cdef int _allocate(list targets, list sources, Framework chosen, Framework maker, Stream home) except -1
 cdef object _native(View view)
-cdef View _host_result(View source, Framework framework, bint pinned)
+cdef View host_result(View source, Framework framework, bint pinned)
 cdef object _run(Plan plan, list targets, list sources, object skeleton, Framework chosen, Stream named, bint wait)
 cdef object _copy(object dst, object src, object stream, bint blocking, bint to_host)
-cdef tuple _matched(View dst, View src)
+cdef tuple matched(View dst, View src)

@@ -16,7 +16,7 @@ from cython.cimports.memferry.transfer.staging import SMALL_BYTES
 from memferry.arrays import dtypes
 from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View
-from memferry.backends.device import Stream
+from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory, report_slow_path
 from memferry.transfer.handle import Transfer
 from memferry.transfer.plan import Plan
@@ -33,18 +33,31 @@ def to_device(
     `framework` is "torch", "cupy", "jax" or, on a CPU device, "numpy". Left out, a tensor gives a tensor
     and anything else an `Array`.
     """
-    source = cython.declare(View)
-    maker = cython.declare(Framework)
-    total_bytes = cython.declare(cython.size_t, 0)
     place = discovery.device_for(device, stream)
     named = cython.declare(Stream, None if stream is None else place.as_stream(stream))
     chosen = lookup.by_name(framework)
     sources: list[View] = []
     skeleton = trees.flatten(data, sources)
-    for source in sources:
-        total_bytes += source.nbytes
     plan = new_plan(named, wait)
     plan.may_leave_early = True
+    targets = allocate_results(sources, chosen, place, named, wait, plan)
+    return _run(plan, targets, sources, skeleton, chosen, named, wait)
+
+
+def allocate_results(
+    sources: list[View],
+    chosen: Framework | None,
+    place: Device,
+    named: Stream | None,
+    wait: bool,
+    plan: Plan | None,
+) -> list[Any]:
+    """A new device array for each source, on the stream that lets it be filled soonest."""
+    source = cython.declare(View)
+    maker = cython.declare(Framework)
+    total_bytes = cython.declare(cython.size_t, 0)
+    for source in sources:
+        total_bytes += source.nbytes
     targets = [None] * len(sources)
     for maker in _makers(chosen, sources):
         consumer = maker.current_stream(place) if named is None else named
@@ -54,7 +67,7 @@ def to_device(
         in_line = (
             total_bytes <= SMALL_BYTES and (wait or named is not None) and maker.can_allocate_on(consumer)
         )
-        if not in_line or is_read_by_cpu(maker, consumer):
+        if plan is not None and (not in_line or is_read_by_cpu(maker, consumer)):
             plan.may_leave_early = False
         # While that stream is idle its memory is as good, and PyTorch then has no second stream to track.
         if not in_line and wait and maker.can_allocate_on(consumer):
@@ -66,7 +79,7 @@ def to_device(
         else:
             with context:
                 _allocate(targets, sources, chosen, maker, home)
-    return _run(plan, targets, sources, skeleton, chosen, named, wait)
+    return targets
 
 
 def _makers(chosen: Framework | None, sources: list[View]) -> list[Framework]:
@@ -111,7 +124,7 @@ def to_host(
         return _copy(out, data, stream, wait, True)
     sources: list[View] = []
     skeleton = trees.flatten(data, sources)
-    targets = [_host_result(source, lookup.for_result(chosen, source), pinned) for source in sources]
+    targets = [host_result(source, lookup.for_result(chosen, source), pinned) for source in sources]
     return _run(new_plan(stream, wait), targets, sources, skeleton, chosen, None, wait)
 
 
@@ -128,7 +141,7 @@ def _native(view: View) -> Any:
     return dtypes.native(view.dtype) if view.swap_unit else view.dtype
 
 
-def _host_result(source: View, framework: Framework, pinned: bool) -> View:
+def host_result(source: View, framework: Framework, pinned: bool) -> View:
     strides, dtype = framework.result_strides(source), _native(source)
     if pinned:
         try:
@@ -174,7 +187,7 @@ def _copy(dst: Any, src: Any, stream: Any, blocking: bool, to_host: bool) -> Any
     sources: list[View] = []
     targets: list[View] = []
     trees.align(trees.flatten(src, sources), dst, targets)
-    pairs = [_matched(targets[index], sources[index]) for index in range(len(sources))]
+    pairs = [matched(targets[index], sources[index]) for index in range(len(sources))]
     plan = new_plan(stream, blocking)
     for target, source in pairs:
         if to_host and target.device is not None:
@@ -186,7 +199,7 @@ def _copy(dst: Any, src: Any, stream: Any, blocking: bool, to_host: bool) -> Any
     return dst if blocking else new_transfer(plan.jobs, dst, [], None)
 
 
-def _matched(dst: View, src: View) -> tuple[View, View]:
+def matched(dst: View, src: View) -> tuple[View, View]:
     """The two ends with one shape and type, or an error that says why they cannot be."""
     if dst.readonly:
         raise ValueError("the target is read-only")

@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from memferry.arrays.view cimport View
 from memferry.backends.base cimport Backend, Region
 from memferry.backends.device cimport Device
+from memferry.transfer.open_file cimport OpenFile
 from memferry.transfer.segments cimport Segment
 
 cdef enum Direction:
@@ -29,6 +30,10 @@ cdef class Cargo:
     cdef size_t nbytes
     cdef list pairs
     cdef dict file_names
+    cdef OpenFile direct_file
+    cdef object progress
+    cdef size_t _payload_bytes
+    cdef size_t _reported_bytes
     cdef uint64_t _file_failure
     cdef list _target_lows
     cdef list _target_reaches
@@ -39,9 +44,12 @@ cdef class Cargo:
     cdef size_t _next_span
 
     cdef int pack(self) except -1
+    cdef int _mirror(self, View near, View far) except -1
     cdef bint _extends_last_span(self, View previous, View near, Region* region) except -1
     cdef size_t _segment_at(self, size_t offset) noexcept nogil
     cdef void move(self, size_t start, size_t nbytes, char* staged, bint past_cache) noexcept nogil
+    cdef void start_writeback(self, size_t offset) noexcept nogil
+    cdef int report(self, size_t moved_bytes) except -1
     cdef int check_files(self) except -1
     cdef void touch(self, size_t offset) noexcept nogil
     cdef int queue(self, size_t start, size_t nbytes, char* staged, uintptr_t stream) noexcept nogil

@@ -1,7 +1,9 @@
 """What one job moves: any number of arrays, laid end to end as a single stream of bytes."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import cython
 from cython.cimports.libc.stdint import uint32_t, uint64_t, uintptr_t
@@ -10,26 +12,37 @@ from cython.cimports.memferry.backends.base import HOST, OK, Region
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer import segments
 from cython.cimports.memferry.transfer.cargo import DOWN, UP, Direction, Span
-from cython.cimports.memferry.transfer.open_file import check_access
+from cython.cimports.memferry.transfer.open_file import (
+    DIRECT_ALIGNMENT,
+    SYNC_FILE_RANGE_WRITE,
+    check_access,
+    sync_file_range,
+)
 from cython.cimports.memferry.transfer.segments import Segment
 
 from memferry.arrays.view import View
 from memferry.backends.base import Backend
 from memferry.backends.device import Device
+from memferry.transfer.open_file import OpenFile
 
 LONGEST_READ_GAP_BYTES = cython.declare(cython.size_t, 4096)
 
 
-def new_cargo(device: Device, direction: Direction, staged: bool, peer: Backend | None) -> "Cargo":
+def new_cargo(device: Device | None, direction: Direction, staged: bool, peer: Backend | None) -> "Cargo":
+    """With no device, the near ends are host arrays and the far ends are in files."""
     cargo = cython.declare(Cargo, Cargo.__new__(Cargo))
     cargo.device, cargo.direction, cargo.staged = device, direction, staged
-    cargo._backend, cargo._peer = device.started(), peer
+    cargo._backend, cargo._peer = None if device is None else device.started(), peer
     cargo.pairs = []
     return cargo
 
 
 def _near_address(pair: tuple[View, View]) -> int:
     return pair[0].address
+
+
+def _far_address(pair: tuple[View, View]) -> int:
+    return pair[1].address
 
 
 @cython.no_gc
@@ -43,6 +56,10 @@ class Cargo:
     # The dense end on `device`, then the far end. With no far end, a framework's kernel fills the near one.
     pairs: list[tuple[View, View]]
     file_names: dict[int, str] | None  # by descriptor, if any far end is a file
+    direct_file: Any  # an OpenFile, if one holds every far end and is used past the cache
+    progress: Callable[[int], object] | None  # told of each further number of bytes that have moved
+    _payload_bytes: int  # `nbytes` without the padding between arrays
+    _reported_bytes: int
     _file_failure: int  # the first one: the descriptor in the upper half, the cause in the lower
     _backend: Backend
     _peer: Backend | None  # the far ends' device, if it is another one
@@ -62,9 +79,11 @@ class Cargo:
         near = cython.declare(View)
         far = cython.declare(View)
         previous = cython.declare(View, None)
+        file = cython.declare(OpenFile, None)
         region = cython.declare(Region, Region(HOST, 0, 0, 0))
         if len(self.pairs) > 1:
-            self.pairs.sort(key=_near_address)
+            in_file_order = self.device is None or self.direct_file is not None
+            self.pairs.sort(key=_far_address if in_file_order else _near_address)
         count = len(self.pairs)
         self._spans = cython.cast(
             cython.pointer[Span], malloc(count * (cython.sizeof(Span) + cython.sizeof(Segment)))
@@ -72,13 +91,21 @@ class Cargo:
         if not self._spans:
             raise MemoryError
         self._segments = cython.cast(cython.pointer[Segment], self._spans + count)
-        self.nbytes = 0
+        self._payload_bytes, self.nbytes = self.nbytes, 0
         for near, far in self.pairs:
             if far is None:
+                continue
+            if far.file is not None and far.file is not file:
+                file = far.file
+                self.file_names = self.file_names or {}
+                self.file_names[file.descriptor] = file.name
+            if self.direct_file is not None:
+                self._mirror(near, far)
                 continue
             span = self._spans + self._span_count
             if (
                 self.staged
+                and self.device is not None
                 and previous is not None
                 and self._extends_last_span(previous, near, cython.address(region))
             ):
@@ -92,10 +119,24 @@ class Cargo:
             if self.staged:
                 self._segment_count += 1
                 segments.lay_out(self._segments + self._segment_count - 1, offset, far, near)
-            if far.file is not None:
-                self.file_names = self.file_names or {}
-                self.file_names[far.file.descriptor] = far.file.name
             previous = near
+        return 0
+
+    def _mirror(self, near: View, far: View) -> int:
+        """Direct I/O takes whole blocks, so the stream repeats the file's neighbours and alignment."""
+        segment = self._segments + self._segment_count - 1
+        offset = self.nbytes
+        if self._segment_count and cython.cast(uintptr_t, segment.host) + segment.nbytes == far.address:
+            segment.nbytes += far.nbytes
+        else:
+            offset += (far.address - offset) % DIRECT_ALIGNMENT
+            segment += 1
+            self._segment_count += 1
+            segments.lay_out(segment, offset, far, near)
+            segment.direct = self.direct_file.direct_descriptor
+        self._spans[self._span_count] = Span(offset, near.nbytes, near.address, far.address)
+        self._span_count += 1
+        self.nbytes = offset + near.nbytes
         return 0
 
     def _extends_last_span(self, previous: View, near: View, region: cython.pointer) -> bool:
@@ -123,13 +164,16 @@ class Cargo:
         return low
 
     def move(self, start: int, nbytes: int, staged: cython.p_char, past_cache: bool) -> None:
-        """The host's half: move a stretch of the stream between the arrays and `staged`."""
+        """The host's half: move a stretch of the stream between the far ends and `staged`.
+
+        With no staging memory, it goes straight to or from the near ends.
+        """
         end = start + nbytes
         segment = self._segments + self._segment_at(start)
         while segment < self._segments + self._segment_count and segment.offset < end:
             low, high = max(start, segment.offset), min(end, segment.offset + segment.nbytes)
             if low < high and not (segment.descriptor >= 0 and self._file_failure):
-                at = staged + (low - start)
+                at = staged + (low - start) if staged else segment.near + (low - segment.offset)
                 failure = segments.move(
                     segment, low - segment.offset, high - low, at, self.direction == UP, past_cache
                 )
@@ -137,6 +181,18 @@ class Cargo:
                     record = cython.cast(uint64_t, segment.descriptor) << 32 | cython.cast(uint32_t, failure)
                     native.exchange64(cython.address(self._file_failure), 0, record)
             segment += 1
+
+    def start_writeback(self, offset: int) -> None:
+        """Put the disk to work on the file at this point of the stream, ahead of the final flush."""
+        sync_file_range(self._segments[self._segment_at(offset)].descriptor, 0, 0, SYNC_FILE_RANGE_WRITE)
+
+    def report(self, moved_bytes: int) -> int:
+        if self.progress is not None and moved_bytes:
+            share = min(cython.cast(cython.double, moved_bytes) / self.nbytes, 1.0)
+            done_bytes = cython.cast(cython.size_t, share * self._payload_bytes)
+            further_bytes, self._reported_bytes = done_bytes - self._reported_bytes, done_bytes
+            self.progress(further_bytes)
+        return 0
 
     def check_files(self) -> int:
         """Raise if a lane could not read or write a file. The job runs to its end all the same."""

@@ -10,6 +10,7 @@ from memferry.transfer.job cimport Job
 cdef class Transfer:
     cdef list _jobs
     cdef object _result
+    cdef object _future
     cdef list _made
     cdef Framework _late_wrapper
     cdef bint _handed_over
@@ -19,5 +20,6 @@ cdef class Transfer:
 
 
 cdef Transfer new_transfer(list jobs, object result, list made, Framework framework)
+cpdef Transfer transfer_of(object future)
 cdef bint hand_over(list made, Stream stream, bint first) except -1
 cdef object finish_tree(object tree, Framework framework)

@@ -26,6 +26,13 @@ def new_transfer(jobs: list[Job], result: Any, made: list[View], framework: Fram
     return transfer
 
 
+def transfer_of(future: Any) -> "Transfer":
+    """The handle of work that a thread does, given its `concurrent.futures.Future`. No stream takes part."""
+    transfer = new_transfer([], None, [], None)
+    transfer._future = future
+    return transfer
+
+
 class Transfer:
     """A copy that is under way. Leave both ends unchanged until it is done.
 
@@ -35,6 +42,7 @@ class Transfer:
 
     _jobs: list[Job]
     _result: Any
+    _future: Any
     _made: list[View]
     _late_wrapper: Framework | None
     _handed_over: bool
@@ -52,7 +60,7 @@ class Transfer:
             if not job.finished:
                 return False
             let_go(job)
-        return True
+        return self._future is None or self._future.done()
 
     def result(self) -> Any:
         """Block until the bytes are there, and return the result: the new arrays, or the target."""
@@ -63,6 +71,8 @@ class Transfer:
 
         With a stream, only the device waits.
         """
+        if self._future is not None:
+            return self._future.result()
         job = cython.declare(Job)
         consumer = cython.declare(Stream, None)
         if isinstance(stream, Stream):
@@ -92,6 +102,8 @@ class Transfer:
         import asyncio
 
         loop = asyncio.get_running_loop()
+        if self._future is not None:
+            yield from asyncio.wrap_future(self._future)
         for job in self._jobs:
             finished = loop.create_future()
             callback = partial(_wake, loop, finished)

@@ -33,6 +33,7 @@ cdef class Job(Task):
     cdef uintptr_t end
     cdef bint behind
     cdef bint host_waits
+    cdef bint _leaves_pieces
 
     cdef size_t _chunk_bytes
     cdef size_t _piece_bytes

@@ -25,6 +25,7 @@ from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.pages import HUGE_PAGE_BYTES, PAGE_BYTES
 from cython.cimports.memferry.system.threads import PATIENCE_NS, back_off, now_ns
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP
+from cython.cimports.memferry.transfer.cutting import chunk_bytes_for, piece_bytes_for, ring_bytes_for
 from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED, SEALED, Goal
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES, staging_for
 
@@ -32,19 +33,11 @@ from memferry.backends.base import Backend
 from memferry.backends.device import Stream
 from memferry.errors import report_slow_path
 from memferry.system.lanes import Task
+from memferry.system.limits import lane_count
 from memferry.transfer.cargo import Cargo
 from memferry.transfer.staging import Staging
 
-# Below 4 MiB the gaps between copies show; above, the first and the last chunk, which overlap nothing.
-CHUNK_BYTES = cython.declare(cython.size_t, 4 << 20)
-SMALLEST_CHUNK_BYTES = cython.declare(cython.size_t, 256 << 10)
 UNSTAGED_CHUNK_BYTES = cython.declare(cython.size_t, 64 << 20)
-PIECE_BYTES = cython.declare(cython.size_t, 128 << 10)
-SMALLEST_PIECE_BYTES = cython.declare(cython.size_t, 64 << 10)
-# The link runs at under half speed over lines that sit in a core's own cache, so a slot must have
-# left it by the time that its turn comes again.
-UP_SLOTS = cython.declare(cython.size_t, 8)
-DOWN_SLOTS = cython.declare(cython.size_t, 16)
 SOLO_BYTES = cython.declare(cython.size_t, 128 << 10)  # the caller is quicker alone
 WAKING_BYTES = cython.declare(cython.size_t, 2 << 20)
 BURST_NS = cython.declare(int64_t, 400_000)
@@ -81,6 +74,7 @@ def new_job(cargo: Cargo, free_stream: Stream, held_stream: Stream) -> "Job":
     job._staging = staging_for(cargo.device)
     job._generation = generation
     job.behind = True
+    job._leaves_pieces = cargo.direct_file is not None and lane_count() > 1
     return job
 
 
@@ -105,6 +99,7 @@ class Job(Task):
     _staging: Staging
     _reservation: cython.pointer
     _mutex: native.pthread_mutex_t
+    _leaves_pieces: bool  # a caller that waited for the disk could not refill the ring
     _touches: int  # the first pieces only fault pages in
     _submitted: int  # chunks that are queued on the stream
     _moved: int  # chunks that the lanes are done with
@@ -143,7 +138,7 @@ class Job(Task):
         self._chunks = max((nbytes + chunk_bytes - 1) // chunk_bytes, 1)
         self._slots = min(slots, self._chunks)
         if self.cargo.staged:
-            self._piece_bytes = max(min(chunk_bytes // 8, PIECE_BYTES), SMALLEST_PIECE_BYTES)
+            self._piece_bytes = piece_bytes_for(self.cargo, chunk_bytes)
             self._pieces = (nbytes + self._piece_bytes - 1) // self._piece_bytes
             # Lanes that meet in a fresh huge page each clear one of their own, and all but one throw it away.
             self._touches = (
@@ -155,11 +150,8 @@ class Job(Task):
         nbytes = self.cargo.nbytes
         bulk = cython.declare(cython.bint, self.cargo.staged and nbytes > SMALL_BYTES)
         if self.cargo.staged:
-            chunk_bytes = SMALLEST_CHUNK_BYTES * (2 if nbytes <= 2 * SMALLEST_CHUNK_BYTES else 1)
-            while chunk_bytes < CHUNK_BYTES and chunk_bytes * 12 < nbytes:
-                chunk_bytes *= 2
-            ring_bytes = CHUNK_BYTES * (UP_SLOTS if self.cargo.direction == UP else DOWN_SLOTS)
-            self._cut(chunk_bytes, ring_bytes // chunk_bytes)
+            chunk_bytes = chunk_bytes_for(self.cargo)
+            self._cut(chunk_bytes, ring_bytes_for(self.cargo) // chunk_bytes)
         else:
             self._cut(max(nbytes, 1) if self.cargo.direction == ACROSS else UNSTAGED_CHUNK_BYTES, 0)
         while True:
@@ -397,7 +389,7 @@ class Job(Task):
     def _pursue(self, goal: Goal) -> bool:
         started_ns = idle_since_ns = now_ns()
         while True:
-            moved = self.advance(goal, goal >= FINISHED)
+            moved = self.advance(goal, goal >= FINISHED and not self._leaves_pieces)
             if self._has_reached(goal):
                 return True
             now = now_ns()
@@ -418,6 +410,7 @@ class Job(Task):
                 reached = self._pursue(goal)
             if not reached:
                 PyErr_CheckSignals()
+                self.cargo.report(self._moved * self._chunk_bytes)
         if self._starved:
             report_slow_path(
                 "staging memory was used up, so a call waited for earlier transfers or its stream"

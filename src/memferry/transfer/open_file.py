@@ -9,11 +9,11 @@ from typing import Any
 import cython
 from cython.cimports.libc import errno
 from cython.cimports.memferry.arrays.view import describe
-from cython.cimports.memferry.transfer.open_file import ENDED_EARLY
+from cython.cimports.memferry.transfer.open_file import DIRECT_ALIGNMENT, ENDED_EARLY, fallocate
 from cython.cimports.posix import unistd
 
 from memferry.arrays.view import View
-from memferry.errors import FormatError
+from memferry.errors import FormatError, report_slow_path
 
 
 @cython.no_gc
@@ -22,10 +22,11 @@ class OpenFile:
     """Owns a descriptor, which stays open while a view of it or a transfer lives."""
 
     descriptor: int
+    direct_descriptor: int  # of the same file, past the page cache, or -1
     name: str
 
     def __cinit__(self) -> None:
-        self.descriptor = -1
+        self.descriptor = self.direct_descriptor = -1
 
     def __init__(self, descriptor: int, name: str) -> None:
         self.descriptor, self.name = descriptor, name
@@ -33,11 +34,29 @@ class OpenFile:
     def __dealloc__(self) -> None:
         if self.descriptor >= 0:
             unistd.close(self.descriptor)
+        if self.direct_descriptor >= 0:
+            unistd.close(self.direct_descriptor)
+
+    def bypass_cache(self, flags: int) -> None:
+        """Let transfers with a device go straight between the disk and staging memory, if the disk can."""
+        try:
+            self.direct_descriptor = os.open(f"/proc/self/fd/{self.descriptor}", flags | os.O_DIRECT)
+        except OSError as error:
+            report_slow_path(f"a file goes through the page cache, as direct I/O failed: {error.strerror}")
+
+    def reserve(self, nbytes: int) -> None:
+        """Claim the disk space now. Writes that lengthen a file would have to take turns."""
+        length = cython.declare(cython.long, nbytes)
+        # Unlike posix_fallocate, this does not fall back on writing every block.
+        with cython.nogil:
+            failure = errno.errno if fallocate(self.descriptor, 0, 0, length) else 0
+        if failure in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            check_access(failure, self.name)
 
     def view(
         self, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...] | None = None
     ) -> View:
-        """A dense array in the file, which `mf.copy` takes beside a device array of the same layout."""
+        """A dense array in the file, which `mf.copy` takes beside an array in memory."""
         view = describe(offset, shape, strides, dtype, None)
         view.file = self
         return view
@@ -67,6 +86,25 @@ def write_exactly(descriptor: int, source: cython.p_char, nbytes: int, offset: i
         elif errno.errno != errno.EINTR:
             return errno.errno
     return 0
+
+
+def access(descriptor: int, memory: cython.p_char, nbytes: int, offset: int, reading: bool) -> int:
+    if reading:
+        return read_exactly(descriptor, memory, nbytes, offset)
+    return write_exactly(descriptor, memory, nbytes, offset)
+
+
+def access_directly(
+    descriptor: int, direct: int, memory: cython.p_char, nbytes: int, offset: int, reading: bool
+) -> int:
+    """Whole blocks go past the page cache, and the odd ends through it. `memory` is aligned like `offset`."""
+    head = min(nbytes, -offset % DIRECT_ALIGNMENT)
+    tail = nbytes - (nbytes - head) % DIRECT_ALIGNMENT
+    failure = access(direct, memory + head, tail - head, offset + head, reading)
+    if failure == errno.EINVAL:  # the file system wants another alignment, or the file ends within a block
+        return access(descriptor, memory, nbytes, offset, reading)
+    failure = failure or access(descriptor, memory, head, offset, reading)
+    return failure or access(descriptor, memory + tail, nbytes - tail, offset + tail, reading)
 
 
 def check_access(failure: int, name: str) -> int:

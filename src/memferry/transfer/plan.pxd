@@ -6,6 +6,7 @@ from memferry.backends.base cimport Backend
 from memferry.backends.device cimport Device, Stream
 from memferry.transfer.cargo cimport Cargo, Direction
 from memferry.transfer.job cimport Job
+from memferry.transfer.open_file cimport OpenFile
 from memferry.transfer.route cimport Precedence, Route
 
 
@@ -15,23 +16,30 @@ cdef class Plan:
     cdef Stream _named
     cdef bint _blocking
     cdef bint may_leave_early
+    cdef object progress
     cdef list _routes
+    cdef list _host_cargos
     cdef list _host_copies
     cdef list _assignments
     cdef list jobs
 
     cdef Stream named_stream(self, Device device)
     cdef int add(self, View dst, View src) except -1
+    cdef int _add_read(self, View dst, View src) except -1
+    cdef int _add_write(self, View dst, View src) except -1
+    cdef int _add_on_host(self, View near, View far, Direction direction) except -1
     cdef int _add_dense(self, View dst, View src) except -1
-    cdef Route _route(self, Device device, Direction direction, bint staged, Backend peer)
+    cdef Route _route(self, Device device, Direction direction, bint staged, Backend peer, OpenFile direct_file)
     cdef bint _add_users(self, Precedence before, View view) except -1
     cdef Precedence _users_of(self, View view)
     cdef View _as_host(self, View view)
-    cdef View _rearranged(self, View src, tuple strides)
+    cdef View rearranged(self, View src, tuple strides)
     cdef View _fetched(self, View src)
     cdef int _add_scattered(self, View dst, View src) except -1
+    cdef int _add_packed(self, View dst, View src, tuple strides) except -1
     cdef int run(self) except -1
     cdef int _start(self, Route route) except -1
+    cdef int _wait_on_host(self, View dst, View src) except -1
     cdef int _copy_on_host(self, View dst, View src) except -1
     cdef int _assign(self, View dst, View packed) except -1
 

@@ -5,6 +5,7 @@ array's own library where it has kernels, else through the host.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import cython
@@ -16,6 +17,7 @@ from cython.cimports.memferry.backends.base import HOST, PINNED
 from cython.cimports.memferry.memory.registry import current
 from cython.cimports.memferry.transfer import conductor
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP, Direction, new_cargo
+from cython.cimports.memferry.transfer.host_job import run_on_host
 from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED
 from cython.cimports.memferry.transfer.route import new_precedence
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES
@@ -26,7 +28,9 @@ from memferry.backends.base import Backend
 from memferry.backends.device import Device, Stream
 from memferry.backends.discovery import started_devices
 from memferry.errors import report_slow_path
+from memferry.transfer.cargo import Cargo
 from memferry.transfer.job import Job
+from memferry.transfer.open_file import OpenFile
 from memferry.transfer.route import Precedence, Route
 
 
@@ -45,10 +49,12 @@ class Plan:
 
     may_leave_early: bool  # the results are used in stream order, so a small upload need only be queued
     jobs: list[Job]  # those left running
+    progress: Callable[[int], object] | None  # told of further bytes moved, if the plan blocks
     _stream: Any
     _named: Stream
     _blocking: bool
     _routes: list[Route]
+    _host_cargos: list[Cargo] | None  # between files and host arrays, by direction
     _host_copies: list[tuple[View, View]] | None
     _assignments: list[tuple[View, View]] | None
 
@@ -65,6 +71,10 @@ class Plan:
         """Plan a copy between two views of one shape and type."""
         if not src.nbytes:
             return 0
+        if src.file is not None:
+            return self._add_read(dst, src)
+        if dst.file is not None:
+            return self._add_write(dst, src)
         if src.device is not None and dst.device is not None and src.device.kind != dst.device.kind:
             if src.device.started().host_visible:
                 src = self._as_host(src)
@@ -73,19 +83,47 @@ class Plan:
         if dst.device is not None and not dst.dense:
             return self._add_scattered(dst, src)
         if src.device is not None and dst.device is None and not src.dense:
-            src = self._rearranged(src, src.dense_strides())
+            src = self.rearranged(src, src.dense_strides())
         elif src.device is not None and dst.device is not None:
             if src.swap_unit != dst.swap_unit:
                 src = self._fetched(src)
             elif not src.is_laid_out_like(dst) or (src.low < dst.high and dst.low < src.high):
-                src = self._rearranged(src, dst.dense_strides())
+                src = self.rearranged(src, dst.dense_strides())
         if src.device is None and dst.device is None:
-            if src.file is not None or dst.file is not None:
-                raise ValueError("the other end of a file's transfer must be on a device")
             self._host_copies = self._host_copies or []
             self._host_copies.append((dst, src))
             return 0
         return self._add_dense(dst, src)
+
+    def _add_read(self, dst: View, src: View) -> int:
+        if dst.file is not None:
+            raise ValueError("the other end of a file's transfer must be in memory")
+        if dst.is_laid_out_like(src):
+            return self._add_on_host(dst, src, UP) if dst.device is None else self._add_dense(dst, src)
+        if dst.device is not None and cython.cast(Framework, dst.framework).can_assign:
+            return self._add_packed(dst, src, src.strides)
+        return self.add(dst, self._fetched(src))
+
+    def _add_write(self, dst: View, src: View) -> int:
+        if src.device is not None and not src.is_laid_out_like(dst):
+            src = self.rearranged(src, dst.strides)
+        if src.device is not None:
+            return self._add_dense(dst, src)
+        if src.swap_unit != dst.swap_unit or not src.is_laid_out_like(dst):
+            packed = lookup.own_arrays.allocate_host(dst.shape, dst.strides, dst.dtype, current(None, HOST))
+            self._copy_on_host(packed, src)
+            src = packed
+        return self._add_on_host(src, dst, DOWN)
+
+    def _add_on_host(self, near: View, far: View, direction: Direction) -> int:
+        if not near.fresh:
+            self._wait_on_host(near, near)
+        if self._host_cargos is None:
+            self._host_cargos = [new_cargo(None, UP, True, None), new_cargo(None, DOWN, True, None)]
+        cargo = cython.declare(Cargo, self._host_cargos[direction == DOWN])
+        cargo.pairs.append((near, far))
+        cargo.nbytes += near.nbytes
+        return 0
 
     def _add_dense(self, dst: View, src: View) -> int:
         near = cython.declare(View, src if dst.device is None else dst)
@@ -93,15 +131,21 @@ class Plan:
         device = near.device
         pinned = cython.declare(cython.bint, False)
         if far.device is not None:
-            route = self._route(device, ACROSS, False, None if far.device is device else far.device.started())
-        elif far.file is not None or (far.fresh and far.buffer.resource.memory_kind == HOST):
-            route = self._route(device, DOWN if near is src else UP, True, None)
+            peer = None if far.device is device else far.device.started()
+            route = self._route(device, ACROSS, False, peer, None)
+        elif far.file is not None:
+            file = cython.declare(OpenFile, far.file)
+            # Words that are swapped must be aligned in the ring, wherever they lie in the file.
+            bypasses = file.direct_descriptor >= 0 and far.swap_unit == near.swap_unit
+            route = self._route(device, DOWN if near is src else UP, True, None, file if bypasses else None)
+        elif far.fresh and far.buffer.resource.memory_kind == HOST:
+            route = self._route(device, DOWN if near is src else UP, True, None, None)
         else:
             region = device.started().locate(far.low)
             pinned = region.kind == PINNED
             reachable = pinned and far.high <= region.start + region.nbytes
             direct = reachable and far.swap_unit == near.swap_unit and far.is_laid_out_like(near)
-            route = self._route(device, DOWN if near is src else UP, not direct, None)
+            route = self._route(device, DOWN if near is src else UP, not direct, None, None)
         self._add_users(route.before, near)
         written = self._add_users(route.before, far)
         if pinned and not far.fresh:
@@ -117,7 +161,14 @@ class Plan:
         route.cargo.nbytes += near.nbytes
         return 0
 
-    def _route(self, device: Device, direction: Direction, staged: bool, peer: Backend | None) -> Route:
+    def _route(
+        self,
+        device: Device,
+        direction: Direction,
+        staged: bool,
+        peer: Backend | None,
+        direct_file: OpenFile | None,
+    ) -> Route:
         route = cython.declare(Route)
         for route in self._routes:
             cargo = route.cargo
@@ -126,10 +177,12 @@ class Plan:
                 and cargo.direction == direction
                 and cargo.staged == staged
                 and cargo._peer is peer
+                and cargo.direct_file is direct_file
             ):
                 return route
         route = Route.__new__(Route)
         route.cargo = new_cargo(device, direction, staged, peer)
+        route.cargo.direct_file, route.cargo.progress = direct_file, self.progress
         route.before = new_precedence()
         self._routes.append(route)
         return route
@@ -153,7 +206,7 @@ class Plan:
         host.device = host.stream = None
         return host
 
-    def _rearranged(self, src: View, strides: tuple[int, ...]) -> View:
+    def rearranged(self, src: View, strides: tuple[int, ...]) -> View:
         """A copy of a device array: dense with these strides, or on the host."""
         framework = cython.declare(Framework, src.framework)
         if not framework.can_assign:
@@ -164,9 +217,7 @@ class Plan:
         return packed
 
     def _fetched(self, src: View) -> View:
-        report_slow_path(
-            "a device array of neither PyTorch nor CuPy is rearranged through the host, blocking"
-        )
+        report_slow_path("an array of neither PyTorch nor CuPy is rearranged through the host, blocking")
         extent = src.part(src.low, (src.high - src.low,), None, BYTE)
         landed = lookup.own_arrays.allocate_host(extent.shape, extent.strides, BYTE, current(None, HOST))
         plan = new_plan(self._stream, True)
@@ -176,13 +227,8 @@ class Plan:
 
     def _add_scattered(self, dst: View, src: View) -> int:
         """Plan a copy into a device array that has gaps."""
-        framework = cython.declare(Framework, dst.framework)
-        if framework.can_assign:
-            packed = framework.allocate(dst.shape, dst.dense_strides(), dst.dtype, dst.stream)
-            packed.fresh = False
-            self._assignments = self._assignments or []
-            self._assignments.append((dst, packed))
-            return self.add(packed, src)
+        if cython.cast(Framework, dst.framework).can_assign:
+            return self._add_packed(dst, src, dst.dense_strides())
         report_slow_path("a device array with gaps, of neither PyTorch nor CuPy, is filled one run at a time")
         if src.device is not None:
             src = self._fetched(src)
@@ -195,7 +241,21 @@ class Plan:
             self._add_dense(_run_of(dst, shape, inner, axes, index), _run_of(src, shape, inner, axes, index))
         return 0
 
+    def _add_packed(self, dst: View, src: View, strides: tuple[int, ...]) -> int:
+        """Plan a copy into a dense array with these strides, which a kernel then spreads over `dst`."""
+        packed = cython.cast(Framework, dst.framework).allocate(dst.shape, strides, dst.dtype, dst.stream)
+        packed.fresh = False
+        self._assignments = self._assignments or []
+        self._assignments.append((dst, packed))
+        return self.add(packed, src)
+
     def run(self) -> int:
+        cargo = cython.declare(Cargo)
+        for cargo in self._host_cargos or ():
+            if cargo.nbytes:
+                cargo.progress = self.progress
+                run_on_host(cargo)
+                cargo.report(cargo.nbytes)
         for dst, src in self._host_copies or ():
             self._copy_on_host(dst, src)
         for route in self._routes:
@@ -224,6 +284,7 @@ class Plan:
                 job.drive(RETIRED)
             else:
                 job.drive(FINISHED)
+                cargo.report(cargo.nbytes)
         except BaseException:
             if job.callbacks is None:
                 job.cancel()
@@ -231,7 +292,7 @@ class Plan:
             raise
         return 0
 
-    def _copy_on_host(self, dst: View, src: View) -> int:
+    def _wait_on_host(self, dst: View, src: View) -> int:
         before = new_precedence()
         for view in (dst, src):
             before.add_users_of(view, False)
@@ -239,8 +300,14 @@ class Plan:
         # As for an upload, a new array that is filled from pageable memory does not concern the stream.
         if before.streams or not dst.fresh:
             before.add_stream(self.named_stream(None))
-        before.wait()
-        np.copyto(dst.as_numpy(), src.as_numpy())
+        return before.wait()
+
+    def _copy_on_host(self, dst: View, src: View) -> int:
+        self._wait_on_host(dst, src)
+        target, source = dst.as_numpy(), src.as_numpy()
+        if dst.fresh and dst.dtype.names:  # or the gaps between fields would keep what the pool held before
+            target, source = target.view(f"V{dst.itemsize}"), source.view(f"V{dst.itemsize}")
+        np.copyto(target, source)
         return 0
 
     def _assign(self, dst: View, packed: View) -> int:

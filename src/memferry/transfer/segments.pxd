@@ -1,4 +1,5 @@
 from memferry.arrays.view cimport View
+from memferry.transfer.open_file cimport OpenFile
 
 cdef struct Axis:
     size_t size
@@ -10,6 +11,8 @@ cdef struct Segment:
     size_t nbytes
     char* host         # or the offset in a file
     int descriptor     # of that file, else -1
+    int direct         # its descriptor past the page cache, if the stream is aligned for that, else -1
+    char* near         # the other end
     size_t run_bytes   # so many bytes lie together on the host
     int swap_unit
     int ndim           # the axes around a run, innermost first

@@ -6,10 +6,11 @@ from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.arrays.view import outermost_first
 from cython.cimports.memferry.system import native
-from cython.cimports.memferry.transfer.open_file import read_exactly, write_exactly
+from cython.cimports.memferry.transfer.open_file import access, access_directly
 from cython.cimports.memferry.transfer.segments import Axis, swap16, swap32, swap64
 
 from memferry.arrays.view import View
+from memferry.transfer.open_file import OpenFile
 
 LINE_BYTES = cython.declare(cython.size_t, 64)
 PAGE_BYTES = cython.declare(cython.size_t, 4096)
@@ -22,12 +23,13 @@ def lay_out(segment: cython.pointer, offset: int, host: View, device: View) -> i
     segment.offset = offset
     segment.nbytes = segment.run_bytes = host.nbytes
     segment.host = cython.cast(cython.p_char, host.address)
-    segment.descriptor = -1 if host.file is None else host.file.descriptor
+    segment.descriptor = -1 if host.file is None else cython.cast(OpenFile, host.file).descriptor
+    segment.direct = -1
+    segment.near = cython.cast(cython.p_char, device.address)
     segment.swap_unit = host.swap_unit ^ device.swap_unit
     if host.is_laid_out_like(device):
         return 0
-    if host.file is not None:
-        raise ValueError("an array in a file must be laid out as the one on the device is")
+    assert host.file is None, "the plan gives a file's other end the file's layout"
     segment.axes = cython.cast(cython.pointer[Axis], malloc(len(host.shape) * cython.sizeof(Axis)))
     if not segment.axes:
         raise MemoryError
@@ -57,10 +59,10 @@ def move(
         _swap(staged, nbytes, segment.swap_unit)
     if segment.descriptor >= 0:
         offset = cython.cast(uintptr_t, segment.host) + start
-        if upload:
-            failure = read_exactly(segment.descriptor, staged, nbytes, offset)
+        if segment.direct >= 0:
+            failure = access_directly(segment.descriptor, segment.direct, staged, nbytes, offset, upload)
         else:
-            failure = write_exactly(segment.descriptor, staged, nbytes, offset)
+            failure = access(segment.descriptor, staged, nbytes, offset, upload)
     elif segment.ndim:
         _move_strided(segment, start, nbytes, staged, upload)
     else:

@@ -21,7 +21,7 @@ from memferry.memory.resource import foreign_caches
 _LIBRARIES = {"torch": ("Tensor", "Torch"), "cupy": ("ndarray", "CuPy"), "jax": ("Array", "Jax")}
 
 own_arrays = OwnArrays()
-protocols = cython.declare(Framework, Protocols())
+protocols = Protocols()
 _named = cython.declare(dict, {"numpy": NumPy()})
 _by_type = cython.declare(dict, {np.ndarray: _named["numpy"]})
 _by_type.update(dict.fromkeys((Array, Buffer, View), own_arrays))

@@ -1,0 +1,78 @@
+"""Saves that go on after their call has returned. Those to one file land in the order of the calls."""
+
+import logging
+import os
+import threading
+import traceback
+from collections.abc import Callable, Hashable
+from concurrent import futures
+
+from memferry.system.limits import available_bytes
+
+_newest: dict[Hashable, futures.Future[None]] = {}
+_lock = threading.Lock()
+
+
+def is_busy() -> bool:
+    return bool(_newest)
+
+
+def wait_for(key: Hashable) -> None:
+    """Block until the saves to one file have landed or failed."""
+    if (newest := _newest.get(key)) is not None:
+        futures.wait([newest])
+
+
+def make_room(nbytes: int) -> None:
+    """Snapshots pile up where the disk is slower than the caller, so wait before memory runs out."""
+    if _newest and 2 * nbytes > available_bytes():
+        futures.wait(list(_newest.values()))
+
+
+def start(key: Hashable, work: Callable[[], None], name: str) -> futures.Future[None]:
+    future: futures.Future[None] = futures.Future()
+    future.set_running_or_notify_cancel()  # so that a cancelled `await` cannot cancel it
+    with _lock:
+        # Python waits for such a thread before it exits.
+        arguments = (key, _newest.get(key), future, [work], name)
+        thread = threading.Thread(target=_run, args=arguments, name="memferry-save", daemon=False)
+        if not (exiting := not threading.main_thread().is_alive()):
+            thread.start()
+        _newest[key] = future
+    if exiting:
+        thread.run()
+    return future
+
+
+def _run(
+    key: Hashable,
+    previous: futures.Future[None] | None,
+    future: futures.Future[None],
+    work: list[Callable[[], None]],
+    name: str,
+) -> None:
+    """`work` comes in a list, so that its snapshot can be dropped before a waiter goes on."""
+    failure = None
+    try:
+        futures.wait([previous] if previous else [])
+        work.pop()()
+    except BaseException as error:
+        logging.getLogger("memferry").error("saving %s failed: %s", name, str(error))
+        traceback.clear_frames(error.__traceback__)
+        failure = error
+    with _lock:
+        if _newest.get(key) is future:
+            del _newest[key]
+    if failure is None:
+        future.set_result(None)
+    else:
+        future.set_exception(failure)
+
+
+def _forget_parent_saves() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _newest.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent_saves)

@@ -1,0 +1,141 @@
+"""Filling new arrays, or the caller's, from a catalog."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from memferry.arrays.view import View
+from memferry.backends import discovery
+from memferry.backends.device import Device
+from memferry.files import moving, remote
+from memferry.files.checkpoints import Checkpoint, Selection
+from memferry.files.layout import listed
+from memferry.files.nodes import name_at
+from memferry.files.progress import ProgressOption, reporting
+from memferry.files.sources import LocalFile, Source
+
+
+def home_for(device: Any, framework: str | None) -> Device | None:
+    """The device for new arrays. With none named, NumPy's go to the host, as they could be on no GPU."""
+    return None if device is None and framework == "numpy" else discovery.device(device)
+
+
+def fill(
+    name: str,
+    files: list[Source],
+    targets: list[View],
+    sources: list[View],
+    progress: ProgressOption,
+    whole: bool,
+) -> None:
+    """Unless the files are read as a `whole`, others may write to them meanwhile."""
+    extents = moving.extents(sources)
+    with reporting(progress, name, sum(nbytes for nbytes, _, _ in extents.values())) as advance:
+        for file in files:
+            if isinstance(file, LocalFile) and file.handle in extents:
+                file.expect(*extents[file.handle])
+        is_local = all(isinstance(file, LocalFile) for file in files)
+        (moving.copy_views if is_local else remote.download)(targets, sources, advance)
+        for file in files if whole or not is_local else ():
+            file.check_unchanged()
+
+
+def load_new(
+    checkpoint: Checkpoint, selection: Selection, device: Any, framework: str | None, progress: ProgressOption
+) -> Any:
+    catalog = checkpoint.catalog
+    chosen = set(selection.names) if checkpoint.ties else set()
+    ties = {
+        name: first
+        for name, first in checkpoint.ties.items()
+        if name in chosen and first in chosen and first not in checkpoint.ties
+    }
+    own_names = [name for name in selection.names if name not in ties] if ties else selection.names
+    names: list[str] = []
+    sources: list[View] = []
+    targets: list[View] = []
+    for (home, maker), group in _by_kind(checkpoint, own_names, device, framework).items():
+        views = [catalog.arrays[name] for name in group]
+        with _naming(catalog.name):
+            targets += moving.new_arrays(views, home, maker)
+        names += group
+        sources += views
+    fill(catalog.name, catalog.files, targets, sources, progress, whole=True)
+    loaded = dict(zip(names, moving.finish(targets), strict=True))
+    if names != selection.names:
+        loaded = {name: loaded[ties.get(name, name)] for name in selection.names}
+    return selection.build(loaded)
+
+
+def _by_kind(
+    checkpoint: Checkpoint, names: list[str], device: Any, framework: str | None
+) -> dict[tuple[Device | None, str | None], list[str]]:
+    """The names by the device and the framework that they are to have. What is not chosen is as it was."""
+    home = home_for(device, framework)
+    on_host = checkpoint.host if device is None else set()
+    tensors = framework is None and checkpoint.tensors
+    if tensors and importlib.util.find_spec("torch") is None:
+        tensors = False
+    if not on_host and isinstance(tensors, bool):
+        return {(home, "torch" if tensors else framework): names}
+    groups: dict[tuple[Device | None, str | None], list[str]] = {}
+    for name in names:
+        maker = "torch" if tensors is True or (tensors and name in tensors) else framework
+        kind = (None, None if maker == "cupy" else maker) if name in on_host else (home, maker)
+        groups.setdefault(kind, []).append(name)
+    return groups
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:  # the framework lacks one of the file's types
+        raise TypeError(f"cannot load {name}: {error}") from error
+
+
+def load_into(
+    checkpoint: Checkpoint, selection: Selection, out: Any, is_partial: bool, progress: ProgressOption
+) -> Any:
+    """Nothing is written unless all of `out` fits. If `is_partial`, it may have further arrays."""
+    catalog = checkpoint.catalog
+    views = _views_by_name(out, selection.names)
+    pairs: dict[Any, tuple[View, View]] = {}
+    unexpected, misfits = [], []
+    for name in selection.names:
+        if name not in views:
+            unexpected.append(repr(name))
+            continue
+        try:
+            # Of tied arrays the last is loaded, as in load_state_dict.
+            pairs[moving.identity(views[name])] = moving.writable_pair(views[name], catalog.arrays[name])
+        except ValueError as error:
+            misfits.append(f"{name!r} ({error})")
+    loaded = set(selection.names)
+    covered = {moving.identity(view) for name, view in views.items() if name in loaded}
+    missing = [
+        repr(name)
+        for name, view in views.items()
+        if not is_partial and name not in loaded and not (view.nbytes and moving.identity(view) in covered)
+    ]
+    faults = {"missing from the file": missing, "unexpected in the file": unexpected, "not fitting": misfits}
+    if causes := [f"{fault}: {listed(names)}" for fault, names in faults.items() if names]:
+        raise ValueError(f"{catalog.name} does not match out=; {'; '.join(causes)}")
+    moving.mark_written([views[name] for name in selection.names])
+    targets, sources = [target for target, _ in pairs.values()], [source for _, source in pairs.values()]
+    fill(catalog.name, catalog.files, targets, sources, progress, whole=True)
+    if selection.has_plain_values:
+        return selection.build({name: views[name].owner for name in selection.names})
+    return out
+
+
+def _views_by_name(out: Any, names: list[str]) -> dict[str, View]:
+    if hasattr(out, "state_dict"):
+        raise TypeError(f"out= takes arrays, not a {type(out).__name__}; pass its state_dict()")
+    views: dict[str, View] = {}
+    for keys, view in moving.views_by_path(out):
+        name = names[0] if not keys and len(names) == 1 else name_at(keys)
+        if views.setdefault(name, view) is not view:
+            raise ValueError(f"two arrays of out= have the name {name!r}; load this file without out=")
+    return views

@@ -1,0 +1,127 @@
+"""The transfer layer's calls, for views that are in hand already. A checkpoint can have 100,000."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cython
+from cython.cimports.memferry.arrays import trees
+from cython.cimports.memferry.arrays.frameworks import lookup
+from cython.cimports.memferry.backends.base import HOST
+from cython.cimports.memferry.memory.registry import current
+from cython.cimports.memferry.transfer.api import allocate_results, host_result, matched
+from cython.cimports.memferry.transfer.handle import hand_over
+from cython.cimports.memferry.transfer.plan import new_plan
+
+from memferry.arrays.frameworks.base import BYTE, Framework
+from memferry.arrays.view import View
+from memferry.backends.device import Device
+from memferry.transfer.plan import Plan
+
+Advance = Callable[[int], object]  # told of each further number of bytes that have moved
+
+# An array that must change its layout passes through a copy. These are made in batches.
+BATCH_BYTES = cython.declare(cython.size_t, 64 << 20)
+
+
+def view_of(array: Any, role: str) -> View:
+    view = lookup.read(array, True)
+    if view is None:
+        raise TypeError(f"{role} must be one array, not {type(array).__name__}")
+    return view
+
+
+def views_by_path(tree: Any) -> list[tuple[tuple[Any, ...], View]]:
+    """Each array of a tree, with the keys and indices that lead to it."""
+    views: list[View] = []
+    paths: list[tuple[Any, ...]] = []
+    trees.list_paths(trees.flatten(tree, views), (), paths)
+    return list(zip(paths, views, strict=True))
+
+
+def identity(view: View) -> tuple[Any, ...]:
+    """Equal for arrays that are one and the same, as tied weights are."""
+    return view.address, view.shape, view.strides, view.dtype, view.framework
+
+
+def writable_pair(target: View, source: View) -> tuple[View, View]:
+    """The ends of a copy into a user's array, or a ValueError that says why there can be none."""
+    return matched(target, source)
+
+
+def extents(sources: list[View]) -> dict[Any, tuple[int, int, int]]:
+    """For each file: the bytes that these views hold, where the first starts, and where the last ends."""
+    source = cython.declare(View)
+    found: dict[Any, tuple[int, int, int]] = {}
+    for source in sources:
+        nbytes, low, high = found.get(source.file) or (0, source.low, source.high)
+        found[source.file] = (nbytes + source.nbytes, min(low, source.low), max(high, source.high))
+    return found
+
+
+def new_arrays(sources: list[View], device: Device | None, framework: str | None) -> list[View]:
+    """Memory for each source, on a device or the host. `finish` gives the arrays once they are filled."""
+    maker = cython.declare(Framework, lookup.for_result(lookup.by_name(framework), None))
+    if device is None:
+        return [host_result(source, maker, False) for source in sources]
+    return allocate_results(sources, maker, device, None, True, None)
+
+
+def finish(targets: list[View]) -> list[Any]:
+    target = cython.declare(View)
+    hand_over(targets, None, True)
+    arrays = []
+    for target in targets:
+        wraps_late = cython.cast(Framework, target.framework).wraps_late
+        arrays.append(target.framework.finish(target.owner) if wraps_late else target.owner)
+    return arrays
+
+
+def _blocking_plan(progress: Advance | None) -> Plan:
+    plan = new_plan(None, True)
+    plan.progress = progress
+    return plan
+
+
+def copy_views(targets: list[View], sources: list[View], progress: Advance | None = None) -> None:
+    """Block until each source is in its target. Either may be in a local file."""
+    target = cython.declare(View)
+    source = cython.declare(View)
+    rearranged_bytes = cython.declare(cython.size_t, 0)
+    plan = _blocking_plan(progress)
+    for target, source in zip(targets, sources, strict=True):
+        is_alike = target.is_laid_out_like(source)
+        if not is_alike or target.swap_unit != source.swap_unit:
+            if rearranged_bytes and rearranged_bytes + source.nbytes > BATCH_BYTES:
+                plan.run()
+                plan, rearranged_bytes = _blocking_plan(progress), 0
+            rearranged_bytes += source.nbytes
+            # A kernel transposes many times faster than the lanes.
+            if not is_alike and source.device is not None and source.framework.can_assign:
+                source = plan.rearranged(source, target.strides)
+        plan.add(target, source)
+    plan.run()
+
+
+def mark_written(targets: list[View]) -> None:
+    """Tell the libraries whose arrays are about to be overwritten."""
+    target = cython.declare(View)
+    for target in targets:
+        cython.cast(Framework, target.framework).secure(target, True)
+
+
+def snapshot(header: bytes, places: list[View], sources: list[View], nbytes: int) -> View:
+    """A whole file's bytes in host memory. The addresses of `places` are offsets in that file."""
+    place = cython.declare(View)
+    image = lookup.own_arrays.allocate_host((nbytes,), (1,), BYTE, current(None, HOST))
+    memoryview(image.owner)[: len(header)] = header
+    targets = []
+    for place in places:
+        target = image.part(image.address + place.address, place.shape, place.strides, place.dtype)
+        target.fresh = True
+        targets.append(target)
+    copy_views(targets, sources)
+    return image
+
+
+def is_tensor(view: View) -> bool:
+    return lookup.for_result(None, view) is not lookup.own_arrays

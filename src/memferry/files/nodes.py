@@ -1,0 +1,191 @@
+"""A tree of arrays and plain values as JSON nodes, with no pickle.
+
+A node is null, a boolean, a number or text, or else a list that starts with a tag. Files hold these, so
+what a tag means can never change.
+"""
+
+import base64
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.memferry.arrays.frameworks import lookup
+
+from memferry.arrays import dtypes
+from memferry.arrays.view import View
+from memferry.errors import import_extra
+from memferry.files.layout import LONE_NAME
+from memferry.files.safetensors import METADATA
+
+DEEPEST = cython.declare(cython.int, 100)
+
+SEQUENCES = cython.declare(dict, {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset})
+MAPPINGS = cython.declare(dict, {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter})
+_TAGS = cython.declare(dict, {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()})
+
+
+def _within(path: str | None, key: Any) -> str:
+    return str(key) if path is None else f"{path}.{key}"
+
+
+def name_at(keys: tuple[Any, ...]) -> str:
+    """The name of the array that these keys and indices lead to."""
+    path = None
+    for key in keys:
+        path = _within(path, key)
+    return LONE_NAME if path is None else path
+
+
+def _refusal(path: str | None, cause: str) -> Exception:
+    return TypeError(f"cannot save {'the data' if path is None else repr(path)}: {cause}")
+
+
+class Encoder:
+    arrays: dict[str, View]
+    numpy_names: set[str]
+
+    def __init__(self) -> None:
+        self.arrays, self.numpy_names = {}, set()
+
+    def encode(self, value: Any, path: str | None, depth: int, is_key: bool) -> Any:
+        """`path` names the value or, for a key or a member of a set, what holds it."""
+        kind = type(value)
+        if kind is str or kind is float or kind is bool or value is None:
+            return value
+        if kind is int:  # Python limits the length of decimal numbers
+            return value if value.bit_length() < 64 else ["int", hex(value)]
+        if depth > DEEPEST:
+            raise ValueError(f"cannot save a tree that contains itself or is more than {DEEPEST} levels deep")
+        tag = _TAGS.get(kind)
+        if tag in MAPPINGS:
+            return self._encode_mapping(value, path, depth + 1)
+        if tag is not None:
+            is_key = is_key or isinstance(value, (set, frozenset))
+            node = [tag]
+            for index, item in enumerate(value):
+                node.append(self.encode(item, path if is_key else _within(path, index), depth + 1, is_key))
+            return node
+        try:
+            view = None if kind is bytearray else lookup.read(value, False)
+        except (TypeError, ValueError) as error:
+            raise _refusal(path, str(error)) from error
+        # Something that only converts to an array, such as a data frame, would not come back as it was.
+        if view is None or (view.framework is lookup.protocols and view.device is None):
+            return _encode_value(value, path)
+        if is_key:
+            raise _refusal(path, "it has an array as a key or in a set")
+        return ["array", self._add(view, value, path)]
+
+    def _encode_mapping(self, mapping: Any, path: str | None, depth: int) -> list[Any]:
+        node = [_TAGS[type(mapping)]]
+        # PyTorch keeps its modules' versions there, and load_state_dict reads them.
+        if type(mapping) is OrderedDict and hasattr(mapping, "_metadata"):
+            node = ["state_dict", self.encode(mapping._metadata, _within(path, "_metadata"), depth, False)]
+        for key, value in mapping.items():
+            node.append(self.encode(key, path, depth, True))
+            node.append(self.encode(value, _within(path, key), depth, False))
+        return node
+
+    def _add(self, view: View, value: Any, path: str | None) -> str:
+        name = stem = LONE_NAME if path is None else path
+        repeats = 1
+        while name in self.arrays or name == METADATA:
+            repeats += 1
+            name = f"{stem}#{repeats}"
+        self.arrays[name] = view
+        if isinstance(value, np.ndarray):
+            self.numpy_names.add(name)
+        return name
+
+
+def _encode_value(value: Any, path: str | None) -> list[Any]:
+    kind, torch = type(value), sys.modules.get("torch")
+    if kind in (bytes, bytearray):
+        return [kind.__name__, base64.b64encode(value).decode()]
+    if kind is complex:
+        return ["complex", value.real, value.imag]
+    if isinstance(value, np.generic) and (value.dtype.kind in "biufcmM" or value.dtype.isbuiltin == 2):
+        name = value.dtype.name if value.dtype.isbuiltin == 2 else value.dtype.str
+        return ["scalar", name, value.tobytes().hex()]
+    if torch is not None and kind is torch.Size:
+        return ["torch.Size", *value]
+    if torch is not None and kind in (torch.dtype, torch.device):
+        return [f"torch.{kind.__name__}", str(value).removeprefix("torch.")]
+    remedy = "its state_dict()" if hasattr(value, "state_dict") else "dicts, lists, tuples and plain values"
+    raise _refusal(path, f"a {kind.__name__} could come back only through pickle; save {remedy} instead")
+
+
+class Decoder:
+    """A damaged node raises one of several built-in errors."""
+
+    met_plain_value: bool
+    _leaf: Callable[[str], Any]
+
+    def __init__(self, leaf: Callable[[str], Any]) -> None:
+        """`leaf` gives what is to stand for the array of some name."""
+        self._leaf = leaf
+
+    def decode(self, node: Any, depth: int) -> Any:
+        if type(node) is not list:
+            self.met_plain_value = True
+            return node
+        tag = node[0]
+        if tag == "array":
+            return self._leaf(node[1])
+        if depth > DEEPEST:
+            raise ValueError(f"it is more than {DEEPEST} levels deep")
+        if tag in SEQUENCES:
+            return SEQUENCES[tag]([self.decode(item, depth + 1) for item in node[1:]])
+        if tag in MAPPINGS:
+            return self._decode_mapping(MAPPINGS[tag](), node, 1, depth + 1)
+        if tag == "state_dict":
+            state = self._decode_mapping(OrderedDict(), node, 2, depth + 1)
+            state._metadata = self._decode_aside(node[1], depth + 1)
+            return state
+        self.met_plain_value = True
+        return _decode_value(*node)
+
+    def _decode_mapping(self, mapping: Any, node: list[Any], first: int, depth: int) -> Any:
+        for index in range(first, len(node), 2):
+            mapping[self._decode_aside(node[index], depth)] = self.decode(node[index + 1], depth)
+        return mapping
+
+    def _decode_aside(self, node: Any, depth: int) -> Any:
+        """Decode something that is part of a container, and so does not count as a plain value."""
+        met_before = self.met_plain_value
+        value = self.decode(node, depth)
+        self.met_plain_value = met_before
+        return value
+
+
+def _decode_value(tag: str, *parts: Any) -> Any:
+    if tag == "int":
+        return int(parts[0], 16)
+    if tag in ("bytes", "bytearray"):
+        data = base64.b64decode(parts[0], validate=True)
+        return data if tag == "bytes" else bytearray(data)
+    if tag == "complex":
+        return complex(*parts)
+    if tag == "scalar":
+        return np.frombuffer(bytes.fromhex(parts[1]), dtypes.resolve(parts[0]))[0]
+    if tag == "torch.Size":
+        return import_extra("torch").Size(parts)
+    if tag == "torch.device":
+        return import_extra("torch").device(parts[0])
+    if tag == "torch.dtype":
+        torch = import_extra("torch")
+        if isinstance(found := vars(torch).get(parts[0]), torch.dtype):
+            return found
+    raise ValueError(f"{tag} {parts[:1]} is unknown")
+
+
+def entries(node: Any) -> dict[Any, Any]:
+    """The nodes of a mapping's values, by those keys that are text or small numbers."""
+    if type(node) is not list or (node[0] not in MAPPINGS and node[0] != "state_dict"):
+        return {}
+    first = 2 if node[0] == "state_dict" else 1
+    pairs = zip(node[first::2], node[first + 1 :: 2], strict=True)
+    return {key: value for key, value in pairs if type(key) is not list}

@@ -1,0 +1,50 @@
+"""A path together with its file system."""
+
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from memferry.files import background
+from memferry.files.locations import PathLike, locate
+from memferry.files.sources import LocalFile, RemoteFile, Source
+
+
+@dataclass(frozen=True)
+class Place:
+    filesystem: Any  # pyarrow's, or None for the local disk
+    path: str
+
+    @classmethod
+    def of(cls, path: PathLike, filesystem: Any) -> "Place":
+        return cls(*locate(path, filesystem))
+
+    def key(self) -> Hashable:
+        """Equal for every way to name one file."""
+        if self.filesystem is None:
+            return os.path.realpath(self.path)
+        return self.filesystem.type_name, self.path
+
+    def child(self, name: str) -> "Place":
+        return Place(self.filesystem, os.path.join(self.path, name))
+
+    def parent(self) -> "Place":
+        return Place(self.filesystem, os.path.dirname(self.path))
+
+    def listing(self) -> list[str] | None:
+        """The names in a folder, or None if this is no folder."""
+        if self.filesystem is None:
+            return sorted(os.listdir(self.path)) if os.path.isdir(self.path) else None
+        from pyarrow import fs
+
+        if self.filesystem.get_file_info(self.path).type != fs.FileType.Directory:
+            return None
+        return sorted(info.base_name for info in self.filesystem.get_file_info(fs.FileSelector(self.path)))
+
+    def wait_for_saves(self) -> None:
+        if background.is_busy():
+            background.wait_for(self.key())
+
+    def open(self) -> Source:
+        self.wait_for_saves()
+        return LocalFile(self.path) if self.filesystem is None else RemoteFile(self.filesystem, self.path)

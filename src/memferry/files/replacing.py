@@ -1,0 +1,109 @@
+"""Putting a new file in the place of an old one, so that one of the two is there, whole, at every moment."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from memferry.files.sources import require_regular
+from memferry.transfer.open_file import OpenFile
+
+# An object appears there only once it is complete. Moving one is a copy, which S3 refuses past 5 GiB.
+ATOMIC_STORES = ("s3", "gcs")
+
+
+def _temporary_name() -> str:
+    return f".memferry-{os.urandom(8).hex()}.tmp"
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[OpenFile]:
+    """A new, empty file that is flushed and takes the place of `path` if the block ends with no error.
+
+    `path` is absolute and holds no symbolic link.
+    """
+    try:
+        old = _replaceable(path)
+        folder = OpenFile(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY), path)
+        temporary = _temporary_name()
+        file = _create(folder.descriptor, temporary, 0o666 if old is None else 0o600, path)
+        try:
+            yield file
+            _commit(file.descriptor, old, folder.descriptor, temporary, path)
+        except BaseException:
+            _discard(file.descriptor, folder.descriptor, temporary)
+            raise
+    except OSError as error:
+        if error.errno is not None:
+            error.filename = path  # rather than the folder's or the temporary name
+        raise
+
+
+def _replaceable(path: str) -> os.stat_result | None:
+    """Renaming would replace a device or a write-protected file without complaint."""
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        return None
+    require_regular(old, path)
+    if not os.access(path, os.W_OK, effective_ids=True):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    return old
+
+
+def _create(folder: int, temporary: str, mode: int, path: str) -> OpenFile:
+    try:
+        # A file with no name vanishes even if the process is killed.
+        return OpenFile(os.open(".", os.O_WRONLY | os.O_TMPFILE, mode, dir_fd=folder), path)
+    except OSError:
+        return OpenFile(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), path)
+
+
+def _commit(descriptor: int, old: os.stat_result | None, folder: int, temporary: str, path: str) -> None:
+    if old is not None:
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):  # only root may give a file away
+                os.fchown(descriptor, owner, group)
+        with suppress(OSError):  # not every file system has modes
+            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+    os.fsync(descriptor)
+    if not os.fstat(descriptor).st_nlink:
+        os.link(f"/proc/self/fd/{descriptor}", temporary, dst_dir_fd=folder)
+    os.rename(temporary, os.path.basename(path), src_dir_fd=folder, dst_dir_fd=folder)
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which says that this file system does not flush folders
+            raise
+
+
+def _discard(descriptor: int, folder: int, temporary: str) -> None:
+    with suppress(OSError):
+        os.unlink(temporary, dir_fd=folder)
+    with suppress(OSError):
+        # The traceback keeps the file open, and with it the disk space. If it has a name, it was committed.
+        if not os.fstat(descriptor).st_nlink:
+            os.ftruncate(descriptor, 0)
+
+
+def replace_remotely(filesystem: Any, path: str, content: Any) -> None:
+    """`content` goes in one write: pyarrow commits a stream that is dropped, however little it holds."""
+    import pyarrow
+
+    store = filesystem
+    while store.type_name == "subtree":
+        store = store.base_fs
+    in_place = store.type_name in ATOMIC_STORES
+    target = path if in_place else os.path.join(os.path.dirname(path), _temporary_name())
+    try:
+        with filesystem.open_output_stream(target, compression=None) as stream:
+            stream.write(pyarrow.py_buffer(content))
+        if not in_place:
+            filesystem.move(target, path)
+    except Exception as error:
+        if not in_place:
+            with suppress(Exception):
+                filesystem.delete_file(target)
+        raise OSError(f"cannot write {path}: {error}") from error

@@ -1,0 +1,196 @@
+"""The safetensors format: a length, a JSON header, then the tensors with no gap.
+
+Its library tells no offsets, and maps the file, which kills the process if that shrinks. So the header is
+read here, by the library's rules.
+"""
+
+import json
+import math
+from functools import cache
+from json.encoder import encode_basestring
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.memferry.arrays.view import describe
+from cython.cimports.memferry.files.layout import check_shape
+
+from memferry.arrays import dtypes
+from memferry.arrays.view import View
+from memferry.errors import FormatError
+from memferry.files.layout import Catalog, Layout, brief
+from memferry.files.sources import Source
+
+LENGTH_BYTES = 8
+LONGEST_HEADER_BYTES = 100_000_000  # as in the library
+METADATA = "__metadata__"
+DATA_ALIGNMENT = 64
+OUR_PADDING = b" " * 8  # the library pads with 7 spaces at most
+
+NAMES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+CODES = {name: code for code, name in NAMES.items()}
+# Types of less than a byte stay packed: in pairs as PyTorch has them, else as plain bytes.
+FLOAT4_PAIR = np.dtype([("float4_e2m1fn_x2", "V1")])
+PACKED = {"F4": (4, FLOAT4_PAIR), "F6_E2M3": (6, np.dtype(np.uint8)), "F6_E3M2": (6, np.dtype(np.uint8))}
+
+_dtypes = cython.declare(dict, {})
+
+
+def read_catalog(file: Source) -> Catalog:
+    header_bytes = int.from_bytes(file.read(0, LENGTH_BYTES, "the header"), "little")
+    if header_bytes > LONGEST_HEADER_BYTES:
+        raise FormatError(
+            f"{file.name} has a header of {header_bytes:,} bytes; the limit is {LONGEST_HEADER_BYTES:,}"
+        )
+    text = file.read(LENGTH_BYTES, header_bytes, "the header")
+    try:
+        header = json.loads(text.decode())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{file.name} has a damaged header: {brief(error)}") from error
+    if type(header) is not dict:
+        raise FormatError(f"{file.name} has a damaged header: it is no JSON object")
+    metadata = header.pop(METADATA, None)
+    metadata = {} if metadata is None else metadata
+    if type(metadata) is not dict or set(map(type, metadata.values())) - {str}:
+        raise FormatError(f"{file.name} has a damaged header: its metadata is not a mapping to text")
+    data_start = cython.declare(cython.size_t, LENGTH_BYTES + header_bytes)
+    data_bytes = cython.declare(cython.size_t, file.size - data_start)
+    handle, arrays = file.handle, {}
+    for name, entry in header.items():
+        try:
+            view = _view_of_entry(entry, data_start, data_bytes)
+        except ValueError as error:
+            raise FormatError(f"{file.name} cannot hold tensor {brief(name)!r}: {error}") from None
+        view.file = handle
+        arrays[name] = view
+    _check_coverage(file, arrays, data_start)
+    return Catalog(file.name, "safetensors", [file], arrays, metadata, text.endswith(OUR_PADDING))
+
+
+def _view_of_entry(entry: Any, data_start: int, data_bytes: int) -> View:
+    try:
+        code, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        dtype = _dtypes.get(code)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("its entry needs a dtype, a shape and two data_offsets") from None
+    if type(start) is not int or type(end) is not int or not 0 <= start <= end:
+        raise ValueError(f"its offsets {brief([start, end])} are no range of bytes")
+    if dtype is None and code in NAMES:
+        dtype = _dtypes[code] = dtypes.by_name(NAMES[code])
+    if dtype is None and code not in PACKED:
+        raise ValueError(f"its dtype {brief(code)} is unknown")
+    check_shape(shape, 1 if dtype is None else dtype.itemsize)
+    if end > data_bytes:
+        raise ValueError(
+            f"its offsets pass the end, at {brief(end)} of {data_bytes} bytes; is the file cut short?"
+        )
+    if dtype is None:
+        bits, dtype = PACKED[code]
+        shape = _packed_shape(shape, bits)
+    view = describe(data_start + cython.cast(cython.size_t, start), tuple(shape), None, dtype, None)
+    if view.nbytes != end - start:
+        raise ValueError(
+            f"its shape and dtype take {view.nbytes:,} bytes, but its offsets span {end - start:,}"
+        )
+    return view
+
+
+def _packed_shape(shape: list[int], bits: int) -> tuple[int, ...]:
+    """The last axis counts bytes. If a row does not end with one, there is just that axis."""
+    if shape and shape[-1] * bits % 8 == 0:
+        return (*shape[:-1], shape[-1] * bits // 8)
+    if math.prod(shape) * bits % 8:
+        raise ValueError("its elements do not fill whole bytes")
+    return (math.prod(shape) * bits // 8,)
+
+
+def _extent(item: tuple[str, View]) -> tuple[int, int]:
+    return item[1].low, item[1].high
+
+
+def _check_coverage(file: Source, arrays: dict[str, View], data_start: int) -> int:
+    """Each byte of the data belongs to exactly one tensor."""
+    view = cython.declare(View)
+    end = cython.declare(cython.size_t, data_start)
+    for view in arrays.values():  # most headers are in the file's order, and need no sorting
+        if view.low != end:
+            break
+        end = view.high
+    else:
+        if end == file.size:
+            return 0
+    end, previous = data_start, None
+    for name, view in sorted(arrays.items(), key=_extent):
+        if view.low < end:
+            raise FormatError(f"{file.name} is damaged: tensors {previous!r} and {name!r} overlap")
+        if view.low > end:
+            raise FormatError(f"{file.name} is damaged: the bytes before {name!r} belong to no tensor")
+        end, previous = view.high, name
+    if end != file.size:
+        raise FormatError(f"{file.name} is damaged: its last {file.size - end:,} bytes belong to no tensor")
+    return 0
+
+
+@cache
+def _stored_type(dtype: Any) -> tuple[str | None, Any]:
+    return ("F4", dtype) if dtype == FLOAT4_PAIR else (CODES.get(dtype.name), dtypes.native(dtype))
+
+
+def lay_out(arrays: dict[str, View], metadata: dict[str, str]) -> Layout:
+    """The header keeps the order of `arrays`."""
+    source = cython.declare(View)
+    place = cython.declare(View)
+    # Wide types come first, which aligns every tensor. Those from a device lie together, for direct writes.
+    groups: dict[tuple[int, bool], list[str]] = {}
+    for name, source in arrays.items():
+        groups.setdefault((-source.itemsize, source.device is None), []).append(name)
+    names = [name for key in sorted(groups) for name in groups[key]]
+    entries = dict.fromkeys(arrays, "")
+    end = cython.declare(cython.size_t, 0)
+    for name in names:
+        source = arrays[name]
+        code, shape = _stored_type(source.dtype)[0], list(source.shape)
+        if code is None or (code == "F4" and not shape):
+            raise TypeError(f"cannot save {name!r}: safetensors has no type for its dtype, {source.dtype}")
+        if code == "F4":
+            shape[-1] *= 2
+        start, end = end, end + source.nbytes
+        entries[name] = (
+            f'{encode_basestring(name)}:{{"dtype":"{code}","shape":{shape},"data_offsets":[{start},{end}]}}'
+        )
+    header = _header(list(entries.values()), metadata)
+    sources, places, end = [arrays[name] for name in names], [], len(header)
+    for source in sources:
+        place = describe(end, source.shape, None, _stored_type(source.dtype)[1], None)
+        places.append(place)
+        end = place.high
+    return Layout(header, sources, places)
+
+
+def _header(entries: list[str], metadata: dict[str, str]) -> bytes:
+    if metadata:
+        entries.insert(0, f'"{METADATA}":{json.dumps(metadata, ensure_ascii=False)}')
+    try:
+        text = f"{{{','.join(entries)}}}".encode() + OUR_PADDING
+    except UnicodeEncodeError as error:
+        around = error.object[max(error.start - 30, 0) : error.end + 30]
+        raise ValueError(f"cannot save a name or metadata that is not valid Unicode: {around!r}") from None
+    text += b" " * (-(LENGTH_BYTES + len(text)) % DATA_ALIGNMENT)
+    if len(text) > LONGEST_HEADER_BYTES:
+        raise ValueError(
+            f"the names and plain values take {len(text):,} bytes, and the limit is "
+            f"{LONGEST_HEADER_BYTES:,}; save long lists and bytes as arrays"
+        )
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text

@@ -1,0 +1,129 @@
+"""Files that are open for reading, on the local disk or in a pyarrow file system."""
+
+import errno
+import os
+import stat
+from abc import ABC, abstractmethod
+from typing import Any
+
+from memferry.errors import FormatError
+from memferry.sizes import MiB
+from memferry.system.limits import local_ranks
+from memferry.transfer.open_file import OpenFile
+
+DIRECT_FROM_BYTES = 64 * MiB
+CACHE_SAMPLES = 8
+
+
+class Source(ABC):
+    name: str
+    size: int
+
+    @property
+    def handle(self) -> Any:
+        """What its views have as their `file`."""
+        return self
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise FormatError(
+                f"{self.name} is cut short or damaged: {what} would end at byte {end:,}, "
+                f"but the file has {self.size:,}"
+            )
+
+    def read(self, offset: int, nbytes: int, what: str) -> bytes:
+        self.require(offset + nbytes, what)
+        data = self._read_at(offset, nbytes) if nbytes else b""
+        if len(data) != nbytes:
+            raise FormatError(f"{self.name} ends before {what}: it was cut short or changed")
+        return data
+
+    def check_unchanged(self) -> None:
+        """Raise if the file was written since it was opened: what was read could be part old, part new."""
+        if self._has_changed():
+            raise FormatError(f"{self.name} was changed while it was being read")
+
+    @abstractmethod
+    def _read_at(self, offset: int, nbytes: int) -> bytes: ...
+
+    @abstractmethod
+    def _has_changed(self) -> bool: ...
+
+
+def require_regular(status: os.stat_result, name: str) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", name)
+
+
+def open_regular(path: str, flags: int) -> tuple[OpenFile, os.stat_result]:
+    # Without O_NONBLOCK, opening a pipe would wait for its other end.
+    file = OpenFile(os.open(path, flags | os.O_NONBLOCK, 0o666), path)
+    status = os.fstat(file.descriptor)
+    require_regular(status, path)
+    os.set_blocking(file.descriptor, True)
+    return file, status
+
+
+class LocalFile(Source):
+    def __init__(self, path: str) -> None:
+        self._file, status = open_regular(path, os.O_RDONLY)
+        self.name, self.size, self._modified_ns = path, status.st_size, status.st_mtime_ns
+
+    @property
+    def handle(self) -> OpenFile:
+        return self._file
+
+    def _read_at(self, offset: int, nbytes: int) -> bytes:
+        return os.pread(self.handle.descriptor, nbytes, offset)
+
+    def _has_changed(self) -> bool:
+        status = os.fstat(self.handle.descriptor)
+        return (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns)
+
+    def expect(self, nbytes: int, low: int, high: int) -> None:
+        """Prepare to read `nbytes` that lie between two offsets.
+
+        A cold range is read past the page cache, which is quicker. Asking for the samples brings them into
+        the cache, so a range that is wanted again is read through it, and stays there. Several ranks will
+        want the same bytes at once, so they always share them through the cache.
+        """
+        if nbytes >= DIRECT_FROM_BYTES and self._is_cold(low, high) and local_ranks() == 1:
+            self.handle.bypass_cache(os.O_RDONLY)
+
+    def _is_cold(self, low: int, high: int) -> bool:
+        step, misses = (high - low) // CACHE_SAMPLES, 0
+        for sample in range(CACHE_SAMPLES):
+            try:
+                os.preadv(
+                    self.handle.descriptor, [bytearray(1)], low + sample * step + step // 2, os.RWF_NOWAIT
+                )
+            except BlockingIOError:
+                misses += 1
+            except OSError:  # it cannot tell, as with most network file systems, which need read-ahead
+                return False
+        return misses >= CACHE_SAMPLES - 1  # the first may have come in with the header
+
+
+class RemoteFile(Source):
+    """Threads may share it."""
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._filesystem, self.name = filesystem, path
+        self._version = self._current_version()
+        self._file = filesystem.open_input_file(path)
+        self.size = self._file.size()
+
+    def _current_version(self) -> tuple[int | None, int | None]:
+        info = self._filesystem.get_file_info(self.name)
+        return info.size, info.mtime_ns
+
+    def _read_at(self, offset: int, nbytes: int) -> bytes:
+        try:
+            return self._file.read_at(nbytes, offset)
+        except OSError as error:
+            raise OSError(f"cannot read {self.name}: {error}") from error
+
+    def _has_changed(self) -> bool:
+        return self._current_version() != self._version
