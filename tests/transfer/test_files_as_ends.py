@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from support import SIZES, assert_same, noise
+from support import SIZES, MiB, assert_same, noise
 
 import memferry as mf
 from memferry.transfer.open_file import OpenFile
@@ -34,3 +34,20 @@ def test_a_refused_write_is_named(device, tmp_path):
     target = opened(tmp_path / "kept", os.O_RDONLY).view(0, (9,), BYTE)
     with pytest.raises(OSError, match="kept"):
         mf.copy(target, mf.zeros(9, BYTE)).wait()
+
+
+@pytest.mark.parametrize("offset", [0, 3, 65536 - 5])
+def test_direct_access_keeps_the_bytes_around_it(device, tmp_path, offset):
+    sizes, gaps = [5 * MiB + 1, 7, 70_000, 9 * MiB], [0, 0, 100, 200_001]
+    expected = bytearray(noise(15 * MiB, seed=9))
+    (tmp_path / "raw").write_bytes(expected)
+    file, arrays, views = opened(tmp_path / "raw"), [noise(size, seed=size) for size in sizes], []
+    file.bypass_cache(os.O_RDWR)
+    for array, gap in zip(arrays, gaps, strict=True):
+        views.append(file.view(offset + gap, array.shape, BYTE))
+        expected[offset + gap : offset + gap + len(array)] = array.tobytes()
+        offset += gap + len(array)
+    mf.copy(views, mf.to_device(arrays)).wait()
+    assert (tmp_path / "raw").read_bytes() == expected
+    for loaded, array in zip(mf.to_host(mf.to_device(views[::-1])), arrays[::-1], strict=True):
+        assert_same(loaded, array)

@@ -19,6 +19,7 @@ from typing import Any
 from memferry.arrays.view import View
 from memferry.errors import FormatError
 from memferry.files import safetensors
+from memferry.files.collector import collector_paused
 from memferry.files.layout import LONE_NAME, Catalog, Layout, brief, listed
 from memferry.files.moving import identity, is_tensor
 from memferry.files.nodes import Decoder, Encoder, entries
@@ -28,6 +29,7 @@ VERSION = 1
 FLAT = ["flat"]  # stands for the tree of a file that has none
 
 
+@collector_paused()
 def lay_out(data: Any, metadata: Mapping[str, str] | None) -> Layout:
     given = dict(metadata or {})
     for key, value in given.items():
@@ -94,6 +96,7 @@ class Checkpoint:
     ties: dict[str, str] = field(default_factory=dict)
 
     @classmethod
+    @collector_paused()
     def of(cls, catalog: Catalog) -> "Checkpoint":
         if KEY not in catalog.metadata:
             return cls(catalog, catalog.metadata, ["array", LONE_NAME] if catalog.format == "npy" else FLAT)
@@ -120,6 +123,7 @@ class Checkpoint:
                 ties,
             )
 
+    @collector_paused()
     def select(self, wanted: list[Any] | None) -> Selection:
         """Everything, or a dict of some arrays and of some entries at the top of the tree."""
         arrays = self.catalog.arrays

@@ -3,5 +3,5 @@ from memferry.arrays.view cimport View
 from memferry.backends.device cimport Device
 from memferry.transfer.plan cimport Plan
 
-cdef Plan _blocking_plan(object progress)
+cdef Py_ssize_t _plan_batch(Plan plan, list targets, list sources, Py_ssize_t first) except -1
 cpdef tuple identity(View view)

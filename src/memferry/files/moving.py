@@ -15,6 +15,7 @@ from cython.cimports.memferry.transfer.plan import new_plan
 from memferry.arrays.frameworks.base import BYTE, Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device
+from memferry.files.collector import collector_paused
 from memferry.transfer.plan import Plan
 
 Advance = Callable[[int], object]  # told of each further number of bytes that have moved
@@ -61,9 +62,10 @@ def extents(sources: list[View]) -> dict[Any, tuple[int, int, int]]:
 def new_arrays(sources: list[View], device: Device | None, framework: str | None) -> list[View]:
     """Memory for each source, on a device or the host. `finish` gives the arrays once they are filled."""
     maker = cython.declare(Framework, lookup.for_result(lookup.by_name(framework), None))
-    if device is None:
-        return [host_result(source, maker, False) for source in sources]
-    return allocate_results(sources, maker, device, None, True, None)
+    with collector_paused():
+        if device is None:
+            return [host_result(source, maker, False) for source in sources]
+        return allocate_results(sources, maker, device, None, True, None)
 
 
 def finish(targets: list[View]) -> list[Any]:
@@ -76,30 +78,32 @@ def finish(targets: list[View]) -> list[Any]:
     return arrays
 
 
-def _blocking_plan(progress: Advance | None) -> Plan:
-    plan = new_plan(None, True)
-    plan.progress = progress
-    return plan
-
-
 def copy_views(targets: list[View], sources: list[View], progress: Advance | None = None) -> None:
     """Block until each source is in its target. Either may be in a local file."""
-    target = cython.declare(View)
-    source = cython.declare(View)
+    planned = 0
+    while planned < len(sources):
+        plan = new_plan(None, True)
+        plan.progress = progress
+        with collector_paused():
+            planned = _plan_batch(plan, targets, sources, planned)
+        plan.run()
+
+
+def _plan_batch(plan: Plan, targets: list[View], sources: list[View], first: int) -> int:
+    """Add pairs from `first` on, and return the index of the first that is left."""
     rearranged_bytes = cython.declare(cython.size_t, 0)
-    plan = _blocking_plan(progress)
-    for target, source in zip(targets, sources, strict=True):
+    for index in range(first, len(sources)):
+        target, source = cython.cast(View, targets[index]), cython.cast(View, sources[index])
         is_alike = target.is_laid_out_like(source)
         if not is_alike or target.swap_unit != source.swap_unit:
             if rearranged_bytes and rearranged_bytes + source.nbytes > BATCH_BYTES:
-                plan.run()
-                plan, rearranged_bytes = _blocking_plan(progress), 0
+                return index
             rearranged_bytes += source.nbytes
             # A kernel transposes many times faster than the lanes.
             if not is_alike and source.device is not None and source.framework.can_assign:
                 source = plan.rearranged(source, target.strides)
         plan.add(target, source)
-    plan.run()
+    return len(sources)
 
 
 def mark_written(targets: list[View]) -> None:

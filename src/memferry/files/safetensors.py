@@ -18,6 +18,7 @@ from cython.cimports.memferry.files.layout import check_shape
 from memferry.arrays import dtypes
 from memferry.arrays.view import View
 from memferry.errors import FormatError
+from memferry.files.collector import collector_paused
 from memferry.files.layout import Catalog, Layout, brief
 from memferry.files.sources import Source
 
@@ -55,6 +56,11 @@ def read_catalog(file: Source) -> Catalog:
             f"{file.name} has a header of {header_bytes:,} bytes; the limit is {LONGEST_HEADER_BYTES:,}"
         )
     text = file.read(LENGTH_BYTES, header_bytes, "the header")
+    with collector_paused():
+        return _parse(file, text)
+
+
+def _parse(file: Source, text: bytes) -> Catalog:
     try:
         header = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
@@ -65,7 +71,7 @@ def read_catalog(file: Source) -> Catalog:
     metadata = {} if metadata is None else metadata
     if type(metadata) is not dict or set(map(type, metadata.values())) - {str}:
         raise FormatError(f"{file.name} has a damaged header: its metadata is not a mapping to text")
-    data_start = cython.declare(cython.size_t, LENGTH_BYTES + header_bytes)
+    data_start = cython.declare(cython.size_t, LENGTH_BYTES + len(text))
     data_bytes = cython.declare(cython.size_t, file.size - data_start)
     handle, arrays = file.handle, {}
     for name, entry in header.items():

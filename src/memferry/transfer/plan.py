@@ -99,6 +99,9 @@ class Plan:
         if dst.file is not None:
             raise ValueError("the other end of a file's transfer must be in memory")
         if dst.is_laid_out_like(src):
+            is_cached = cython.cast(OpenFile, src.file).direct_descriptor < 0
+            if self._blocking and is_cached and dst.device is not None and dst.device.started().host_visible:
+                dst = self._as_host(dst)  # lanes can write there themselves, which saves a copy
             return self._add_on_host(dst, src, UP) if dst.device is None else self._add_dense(dst, src)
         if dst.device is not None and cython.cast(Framework, dst.framework).can_assign:
             return self._add_packed(dst, src, src.strides)
@@ -198,7 +201,7 @@ class Plan:
         return before
 
     def _as_host(self, view: View) -> View:
-        """A CPU device's array as host memory, for a device of another kind."""
+        """A CPU device's array as host memory, once it is ready."""
         before = new_precedence()
         self._add_users(before, view)
         before.wait()
