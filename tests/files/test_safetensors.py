@@ -17,8 +17,11 @@ from memferry.cli.bench.file_peers import evict
 from memferry.files.safetensors import NAMES
 
 
-def handmade(header, data=b"", padding=0):
-    text = (header if isinstance(header, str) else json.dumps(header)).encode() + b" " * padding
+def handmade(header, data=b"", padding=0, separators=(",", ":")):
+    text = (
+        header if isinstance(header, str) else json.dumps(header, separators=separators, ensure_ascii=False)
+    )
+    text = text.encode() + b" " * padding
     return len(text).to_bytes(8, "little") + text + data
 
 
@@ -56,6 +59,18 @@ def test_types_below_a_byte_stay_packed(device, path):
     path.write_bytes(handmade(header, bytes(range(9))))
     loaded = mf.to_host(mf.load(path))
     assert (loaded["a"].tolist(), loaded["b"].tobytes()) == ([[0, 1, 2], [3, 4, 5]], b"\6\7\10")
+
+
+def test_a_header_in_any_spelling(cpu, path):
+    reordered = {"data_offsets": [0, 2], "more": [[]], "shape": [2], "dtype": "U8"}
+    for header, separators in [
+        ({"a]": entry(0, 2), "__metadata__": {"k": "v"}}, (",", ":")),
+        ({"__metadata__": {"k": "v"}, "a]": reordered}, (",", ":")),
+        ({"__metadata__": {"k": "v"}, "a]": entry(0, 2)}, (",\n", ": ")),
+    ]:
+        path.write_bytes(handmade(header, b"\1\2", separators=separators))
+        assert mf.load(path, framework="numpy")["a]"].tolist() == [1, 2]
+        assert mf.inspect(path).metadata == {"k": "v"}
 
 
 def test_inspect(path):
@@ -176,14 +191,15 @@ def test_damage_is_named(cpu, path, cause, call):
         call(path)
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
-    position=st.integers(0, 140),
+    position=st.integers(0, 145),
     byte=st.sampled_from(b'\x00\xff019-."[]{},e '),
     cut=st.sampled_from([0, 0, 0, 1]),
 )
 def test_a_changed_byte_is_judged_as_the_library_judges_it(cpu, path, position, byte, cut):
-    content = bytearray(handmade({"a": entry(0, 8, "I16", [2, 2]), "b": entry(8, 18)}, bytes(range(18))))
+    header = {"__metadata__": {"é": ""}, "a": entry(0, 8, "I16", [2, 2]), "b": entry(8, 18)}
+    content = bytearray(handmade(header, bytes(range(18)), 1))
     content[position] = byte
     path.write_bytes(content[: len(content) - cut])
     try:

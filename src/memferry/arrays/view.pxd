@@ -46,6 +46,7 @@ cdef class View:
     cdef tuple dense_strides(self)
     cpdef bint is_laid_out_like(self, View other) except -1
     cpdef View part(self, uintptr_t address, tuple shape, tuple strides, object dtype)
+    cdef View moved_to(self, uintptr_t address)
     cpdef object as_numpy(self)
 
 

@@ -109,6 +109,22 @@ class View:
         view.file = self.file
         return view
 
+    def moved_to(self, address: int) -> View:
+        """The same layout elsewhere in the same file or device, with no owner. It is not measured anew."""
+        view = cython.declare(View, View.__new__(View))
+        view.address = address
+        view.low, view.high = address + (self.low - self.address), address + (self.high - self.address)
+        view.shape, view.strides, view.dtype = self.shape, self.strides, self.dtype
+        view.itemsize, view.nbytes, view.swap_unit = self.itemsize, self.nbytes, self.swap_unit
+        view.dense, view.row_major = self.dense, self.row_major
+        view.framework, view.file, view.device, view.stream = (
+            self.framework,
+            self.file,
+            self.device,
+            self.stream,
+        )
+        return view
+
     def as_numpy(self) -> Any:
         """A NumPy array over the same addresses, which the CPU may not be able to read."""
         return numpy_over(self.address, self.shape, self.strides, self.dtype, self)

@@ -14,6 +14,7 @@ from memferry.arrays.view import describe
 from memferry.files import checkpoints, loading, moving, npy, saving
 from memferry.files.catalogs import open_catalog
 from memferry.files.checkpoints import Checkpoint
+from memferry.files.collector import CollectorPaused
 from memferry.files.locations import PathLike
 from memferry.files.places import Place
 from memferry.files.progress import ProgressOption
@@ -92,7 +93,8 @@ def save(
     place = Place.of(path, filesystem)
     name = os.path.basename(place.path).lower()
     if name.endswith(".safetensors"):
-        layout = checkpoints.lay_out(data, metadata)
+        with CollectorPaused():
+            layout = checkpoints.lay_out(data, metadata)
     elif not name.endswith(".npy"):
         raise ValueError(f"{place.path} must end in .safetensors or .npy; for raw bytes, use mf.write()")
     elif metadata:

@@ -14,22 +14,24 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from memferry.arrays.view import View
 from memferry.errors import FormatError
 from memferry.files import safetensors
-from memferry.files.collector import collector_paused
+from memferry.files.collector import CollectorPaused
 from memferry.files.layout import LONE_NAME, Catalog, Layout, brief, listed
 from memferry.files.moving import identity, is_tensor
 from memferry.files.nodes import Decoder, Encoder, entries
 
 KEY = "memferry"
 VERSION = 1
-FLAT = ["flat"]  # stands for the tree of a file that has none
+# The trees of files that describe none.
+FLAT = ["flat"]
+LONE = ["array", LONE_NAME]
 
 
-@collector_paused()
 def lay_out(data: Any, metadata: Mapping[str, str] | None) -> Layout:
     given = dict(metadata or {})
     for key, value in given.items():
@@ -96,10 +98,9 @@ class Checkpoint:
     ties: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    @collector_paused()
     def of(cls, catalog: Catalog) -> "Checkpoint":
         if KEY not in catalog.metadata:
-            return cls(catalog, catalog.metadata, ["array", LONE_NAME] if catalog.format == "npy" else FLAT)
+            return cls(catalog, catalog.metadata, LONE if catalog.format == "npy" else FLAT)
         with _reading_description(catalog):
             record = json.loads(catalog.metadata[KEY])
             if record["version"] != VERSION:
@@ -123,12 +124,13 @@ class Checkpoint:
                 ties,
             )
 
-    @collector_paused()
     def select(self, wanted: list[Any] | None) -> Selection:
         """Everything, or a dict of some arrays and of some entries at the top of the tree."""
         arrays = self.catalog.arrays
         if wanted is None and self.tree is FLAT:
             return Selection(list(arrays), False, lambda loaded: loaded)
+        if wanted is None and self.tree is LONE:
+            return Selection([LONE_NAME], False, itemgetter(LONE_NAME))
         node = self.tree if wanted is None else self._pick(wanted)
         met: dict[str, None] = {}
         with _reading_description(self.catalog):
@@ -154,7 +156,8 @@ class Checkpoint:
 @contextmanager
 def _reading_description(catalog: Catalog) -> Iterator[None]:
     try:
-        yield
+        with CollectorPaused():
+            yield
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:

@@ -1,8 +1,6 @@
 """Filling new arrays, or the caller's, from a catalog."""
 
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from memferry.arrays.view import View
@@ -31,10 +29,10 @@ def fill(
 ) -> None:
     """Unless the files are read as a `whole`, others may write to them meanwhile."""
     extents = moving.extents(sources)
-    with reporting(progress, name, sum(nbytes for nbytes, _, _ in extents.values())) as advance:
+    with reporting(progress, name, sum(extent.nbytes for extent in extents.values())) as advance:
         for file in files:
-            if isinstance(file, LocalFile) and file.handle in extents:
-                file.expect(*extents[file.handle])
+            if isinstance(file, LocalFile) and (extent := extents.get(file.handle)):
+                file.expect(extent.nbytes, extent.low, extent.high)
         is_local = all(isinstance(file, LocalFile) for file in files)
         (moving.copy_views if is_local else remote.download)(targets, sources, advance)
         for file in files if whole or not is_local else ():
@@ -57,8 +55,10 @@ def load_new(
     targets: list[View] = []
     for (home, maker), group in _by_kind(checkpoint, own_names, device, framework).items():
         views = [catalog.arrays[name] for name in group]
-        with _naming(catalog.name):
+        try:
             targets += moving.new_arrays(views, home, maker)
+        except TypeError as error:  # the framework lacks one of the file's types
+            raise TypeError(f"cannot load {catalog.name}: {error}") from error
         names += group
         sources += views
     fill(catalog.name, catalog.files, targets, sources, progress, whole=True)
@@ -85,14 +85,6 @@ def _by_kind(
         kind = (None, None if maker == "cupy" else maker) if name in on_host else (home, maker)
         groups.setdefault(kind, []).append(name)
     return groups
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except TypeError as error:  # the framework lacks one of the file's types
-        raise TypeError(f"cannot load {name}: {error}") from error
 
 
 def load_into(

@@ -15,7 +15,7 @@ from cython.cimports.memferry.transfer.plan import new_plan
 from memferry.arrays.frameworks.base import BYTE, Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device
-from memferry.files.collector import collector_paused
+from memferry.files.collector import CollectorPaused
 from memferry.transfer.plan import Plan
 
 Advance = Callable[[int], object]  # told of each further number of bytes that have moved
@@ -49,20 +49,31 @@ def writable_pair(target: View, source: View) -> tuple[View, View]:
     return matched(target, source)
 
 
-def extents(sources: list[View]) -> dict[Any, tuple[int, int, int]]:
-    """For each file: the bytes that these views hold, where the first starts, and where the last ends."""
+def extents(sources: list[View]) -> dict[Any, "Extent"]:
+    """Where the views lie in each file."""
     source = cython.declare(View)
-    found: dict[Any, tuple[int, int, int]] = {}
+    extent = cython.declare(Extent)
+    found: dict[Any, Extent] = {}
     for source in sources:
-        nbytes, low, high = found.get(source.file) or (0, source.low, source.high)
-        found[source.file] = (nbytes + source.nbytes, min(low, source.low), max(high, source.high))
+        extent = found.get(source.file)
+        if extent is None:
+            extent = found[source.file] = Extent()
+            extent.low = source.low
+        extent.nbytes += source.nbytes
+        extent.low, extent.high = min(extent.low, source.low), max(extent.high, source.high)
     return found
+
+
+class Extent:
+    nbytes: int  # less than the distance from `low` to `high` if there are gaps
+    low: int
+    high: int
 
 
 def new_arrays(sources: list[View], device: Device | None, framework: str | None) -> list[View]:
     """Memory for each source, on a device or the host. `finish` gives the arrays once they are filled."""
     maker = cython.declare(Framework, lookup.for_result(lookup.by_name(framework), None))
-    with collector_paused():
+    with CollectorPaused():
         if device is None:
             return [host_result(source, maker, False) for source in sources]
         return allocate_results(sources, maker, device, None, True, None)
@@ -84,7 +95,7 @@ def copy_views(targets: list[View], sources: list[View], progress: Advance | Non
     while planned < len(sources):
         plan = new_plan(None, True)
         plan.progress = progress
-        with collector_paused():
+        with CollectorPaused():
             planned = _plan_batch(plan, targets, sources, planned)
         plan.run()
 
@@ -119,10 +130,11 @@ def snapshot(header: bytes, places: list[View], sources: list[View], nbytes: int
     image = lookup.own_arrays.allocate_host((nbytes,), (1,), BYTE, current(None, HOST))
     memoryview(image.owner)[: len(header)] = header
     targets = []
-    for place in places:
-        target = image.part(image.address + place.address, place.shape, place.strides, place.dtype)
-        target.fresh = True
-        targets.append(target)
+    with CollectorPaused():
+        for place in places:
+            target = image.part(image.address + place.address, place.shape, place.strides, place.dtype)
+            target.fresh = True
+            targets.append(target)
     copy_views(targets, sources)
     return image
 

@@ -6,25 +6,27 @@ read here, by the library's rules.
 
 import json
 import math
-from functools import cache
+from functools import cache, partial
 from json.encoder import encode_basestring
 from typing import Any
 
 import cython
 import numpy as np
 from cython.cimports.memferry.arrays.view import describe
+from cython.cimports.memferry.files.header_scan import scan_entries
 from cython.cimports.memferry.files.layout import check_shape
 
 from memferry.arrays import dtypes
 from memferry.arrays.view import View
 from memferry.errors import FormatError
-from memferry.files.collector import collector_paused
+from memferry.files.collector import CollectorPaused
 from memferry.files.layout import Catalog, Layout, brief
 from memferry.files.sources import Source
 
 LENGTH_BYTES = 8
 LONGEST_HEADER_BYTES = 100_000_000  # as in the library
 METADATA = "__metadata__"
+METADATA_OPENING = f'{{"{METADATA}":'.encode()
 DATA_ALIGNMENT = 64
 OUR_PADDING = b" " * 8  # the library pads with 7 spaces at most
 
@@ -46,8 +48,6 @@ CODES = {name: code for code, name in NAMES.items()}
 FLOAT4_PAIR = np.dtype([("float4_e2m1fn_x2", "V1")])
 PACKED = {"F4": (4, FLOAT4_PAIR), "F6_E2M3": (6, np.dtype(np.uint8)), "F6_E3M2": (6, np.dtype(np.uint8))}
 
-_dtypes = cython.declare(dict, {})
-
 
 def read_catalog(file: Source) -> Catalog:
     header_bytes = int.from_bytes(file.read(0, LENGTH_BYTES, "the header"), "little")
@@ -56,11 +56,38 @@ def read_catalog(file: Source) -> Catalog:
             f"{file.name} has a header of {header_bytes:,} bytes; the limit is {LONGEST_HEADER_BYTES:,}"
         )
     text = file.read(LENGTH_BYTES, header_bytes, "the header")
-    with collector_paused():
-        return _parse(file, text)
+    with CollectorPaused():
+        metadata, arrays = _scan(file, text) or _parse(file, text)
+    metadata = {} if metadata is None else metadata
+    if type(metadata) is not dict or set(map(type, metadata.values())) - {str}:
+        raise FormatError(f"{file.name} has a damaged header: its metadata is not a mapping to text")
+    _check_coverage(file, arrays, LENGTH_BYTES + header_bytes)
+    return Catalog(file.name, "safetensors", [file], arrays, metadata, text.endswith(OUR_PADDING))
 
 
-def _parse(file: Source, text: bytes) -> Catalog:
+def _scan(file: Source, text: bytes) -> tuple[Any, dict[str, View]] | None:
+    """What `_parse` gives, in a fifth of the time, or None if the header is unusual in any way."""
+    metadata, position, data_start = None, 1, LENGTH_BYTES + len(text)
+    try:
+        if text.startswith(METADATA_OPENING):
+            decoded = text.decode()
+            metadata, end = json.JSONDecoder().raw_decode(decoded, len(METADATA_OPENING))
+            position = len(decoded[:end].encode()) + 1
+        if text[position - 1 : position] != (b"{" if position == 1 else b","):
+            return None
+        arrays = scan_entries(
+            text, position, data_start, file.size - data_start, partial(_model, file.handle)
+        )
+    except (ValueError, RecursionError):
+        return None
+    return None if arrays is None or METADATA in arrays else (metadata, arrays)
+
+
+def _model(handle: Any, members: bytes) -> View:
+    return _view_of_type(json.loads(f"{{{members.decode()}}}"), handle)
+
+
+def _parse(file: Source, text: bytes) -> tuple[Any, dict[str, View]]:
     try:
         header = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
@@ -68,49 +95,44 @@ def _parse(file: Source, text: bytes) -> Catalog:
     if type(header) is not dict:
         raise FormatError(f"{file.name} has a damaged header: it is no JSON object")
     metadata = header.pop(METADATA, None)
-    metadata = {} if metadata is None else metadata
-    if type(metadata) is not dict or set(map(type, metadata.values())) - {str}:
-        raise FormatError(f"{file.name} has a damaged header: its metadata is not a mapping to text")
-    data_start = cython.declare(cython.size_t, LENGTH_BYTES + len(text))
-    data_bytes = cython.declare(cython.size_t, file.size - data_start)
-    handle, arrays = file.handle, {}
+    data_start, handle, arrays = LENGTH_BYTES + len(text), file.handle, {}
     for name, entry in header.items():
         try:
-            view = _view_of_entry(entry, data_start, data_bytes)
+            model = _view_of_type(entry, handle)
+            start = _start_of(entry.get("data_offsets"), model.nbytes, file.size - data_start)
         except ValueError as error:
             raise FormatError(f"{file.name} cannot hold tensor {brief(name)!r}: {error}") from None
-        view.file = handle
-        arrays[name] = view
-    _check_coverage(file, arrays, data_start)
-    return Catalog(file.name, "safetensors", [file], arrays, metadata, text.endswith(OUR_PADDING))
+        arrays[name] = model.moved_to(data_start + start)
+    return metadata, arrays
 
 
-def _view_of_entry(entry: Any, data_start: int, data_bytes: int) -> View:
+def _view_of_type(entry: Any, handle: Any) -> View:
+    """An array of an entry's dtype and shape, at the start of a file."""
     try:
-        code, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        dtype = _dtypes.get(code)
-    except (KeyError, TypeError, ValueError):
-        raise ValueError("its entry needs a dtype, a shape and two data_offsets") from None
-    if type(start) is not int or type(end) is not int or not 0 <= start <= end:
-        raise ValueError(f"its offsets {brief([start, end])} are no range of bytes")
-    if dtype is None and code in NAMES:
-        dtype = _dtypes[code] = dtypes.by_name(NAMES[code])
+        code, shape = entry["dtype"], entry["shape"]
+        dtype = dtypes.by_name(NAMES[code]) if code in NAMES else None
+    except (KeyError, TypeError):
+        raise ValueError("its entry needs a dtype and a shape") from None
     if dtype is None and code not in PACKED:
         raise ValueError(f"its dtype {brief(code)} is unknown")
     check_shape(shape, 1 if dtype is None else dtype.itemsize)
-    if end > data_bytes:
-        raise ValueError(
-            f"its offsets pass the end, at {brief(end)} of {data_bytes} bytes; is the file cut short?"
-        )
     if dtype is None:
         bits, dtype = PACKED[code]
         shape = _packed_shape(shape, bits)
-    view = describe(data_start + cython.cast(cython.size_t, start), tuple(shape), None, dtype, None)
-    if view.nbytes != end - start:
-        raise ValueError(
-            f"its shape and dtype take {view.nbytes:,} bytes, but its offsets span {end - start:,}"
-        )
+    view = describe(0, tuple(shape), None, dtype, None)
+    view.file = handle
     return view
+
+
+def _start_of(offsets: Any, nbytes: int, data_bytes: int) -> int:
+    start, end = offsets if type(offsets) is list and len(offsets) == 2 else (None, None)
+    if type(start) is not int or type(end) is not int or not 0 <= start <= end:
+        raise ValueError(f"its offsets {brief(offsets)} are no range of bytes")
+    if end > data_bytes:
+        raise ValueError(f"its offsets pass the end, at {brief(end)} of {data_bytes} bytes; is it cut short?")
+    if end - start != nbytes:
+        raise ValueError(f"its shape and dtype take {nbytes:,} bytes, but its offsets span {end - start:,}")
+    return start
 
 
 def _packed_shape(shape: list[int], bits: int) -> tuple[int, ...]:

@@ -95,9 +95,19 @@ def _allocate(
     targets: list[Any], sources: list[View], chosen: Framework | None, maker: Framework, home: Stream
 ) -> int:
     source = cython.declare(View)
+    model = cython.declare(View)
+    models = cython.declare(dict, {} if len(sources) > 1 else None)  # by shape
     for index, source in enumerate(sources):
-        if lookup.for_result(chosen, source) is maker:
+        if lookup.for_result(chosen, source) is not maker:
+            continue
+        repeatable = models is not None and source.row_major
+        model = models.get(source.shape) if repeatable else None
+        if model is not None and model.dtype is source.dtype:
+            targets[index] = maker.allocate_like(model)
+        else:
             targets[index] = maker.allocate(source.shape, maker.result_strides(source), _native(source), home)
+            if repeatable:
+                models[source.shape] = targets[index]
     return 0
 
 

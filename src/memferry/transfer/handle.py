@@ -124,10 +124,14 @@ def hand_over(made: list[View], stream: Stream | None, first: bool) -> bool:
     False if the stream is of another device.
     """
     view = cython.declare(View)
+    framework = cython.declare(Framework, None)
+    consumer = cython.declare(Stream, stream)
     for view in made:
         if view.device is not None:
+            is_known = view.framework is framework and consumer.device is view.device
             framework = cython.cast(Framework, view.framework)
-            consumer = framework.current_stream(view.device) if stream is None else stream
+            if stream is None and not is_known:
+                consumer = framework.current_stream(view.device)
             if consumer.device is not view.device:
                 return False
             framework.hand_over(view, consumer, first)

@@ -16,6 +16,7 @@ cdef class Framework:
     cpdef bint can_allocate_on(self, Stream stream) except -1
     cpdef object allocating_on(self, Stream stream)
     cpdef View allocate(self, tuple shape, tuple strides, object dtype, Stream stream)
+    cdef View allocate_like(self, View model)
     cdef View allocate_host(self, tuple shape, tuple strides, object dtype, Resource resource)
     cpdef object wrap_device(self, View view)
     cpdef object wrap_host(self, object array)

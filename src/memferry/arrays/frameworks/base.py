@@ -54,6 +54,10 @@ class Framework:
         view.owner = self.wrap_device(view)
         return view
 
+    def allocate_like(self, model: View) -> View:
+        """Another array like one that `allocate` has just made."""
+        return self.allocate(model.shape, model.strides, model.dtype, model.stream)
+
     def allocate_host(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, resource: Resource
     ) -> View:

@@ -13,6 +13,7 @@ cdef class Torch(Framework):
     cdef Describer _describe
     cdef tuple _plain_classes
     cdef object _from_numpy
+    cdef object _empty_like
     cdef size_t _size_step
 
     cpdef View read(self, object array)
@@ -21,6 +22,7 @@ cdef class Torch(Framework):
     cpdef bint can_allocate_on(self, Stream stream) except -1
     cpdef object allocating_on(self, Stream stream)
     cpdef View allocate(self, tuple shape, tuple strides, object dtype, Stream stream)
+    cdef View allocate_like(self, View model)
     cpdef object wrap_device(self, View view)
     cpdef object wrap_host(self, object array)
     cpdef int hand_over(self, View view, Stream stream, bint first) except -1

@@ -41,6 +41,7 @@ class Torch(Framework):
         self._describe = dlpack.describer_of(self._torch.Tensor)
         self._plain_classes = (self._torch.Tensor, self._torch.nn.Parameter)
         self._from_numpy = self._torch.from_numpy
+        self._empty_like = self._torch.empty_like
 
     def read(self, array: Any) -> View:
         view = self._read_plain(array)
@@ -134,6 +135,17 @@ class Torch(Framework):
         view = describe(tensor.data_ptr(), shape, strides, dtype, tensor)
         view.framework, view.device, view.stream = self, stream.device, stream
         view.fresh, view.slack_bytes = True, round_up(view.nbytes, self._size_step) - view.nbytes
+        return view
+
+    def allocate_like(self, model: View) -> View:
+        if model.buffer is not None:
+            return Framework.allocate_like(self, model)
+        try:
+            tensor = self._empty_like(model.owner)
+        except self._torch.OutOfMemoryError:
+            return Framework.allocate_like(self, model)
+        view = model.moved_to(tensor.data_ptr())
+        view.owner, view.fresh, view.slack_bytes = tensor, True, model.slack_bytes
         return view
 
     def wrap_device(self, view: View) -> Any:

@@ -117,9 +117,12 @@ class Files:
         mf.save(npy, data)
         check, size = partial(_check_bytes, expected=data), format_size(data.nbytes)
         sample = data[:GiB]
+        target = mf.zeros(data.nbytes, np.uint8, self.device)
         ours = {
             "raw file": self.loading(partial(mf.read, raw, self.device), check),
             ".npy": self.loading(partial(mf.load, npy, self.device), check),
+            # KvikIO is given its array too.
+            "raw file, out=": self.loading(partial(mf.read, raw, out=target), check),
         }
         times = race({**ours, "link": link(self.device, sample, True)})
         peers: dict[str, float] = {}
