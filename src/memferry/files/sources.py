@@ -93,16 +93,8 @@ class LocalFile(Source):
             self.handle.bypass_cache(os.O_RDONLY)
 
     def _is_cold(self, low: int, high: int) -> bool:
-        step, misses = (high - low) // CACHE_SAMPLES, 0
-        for sample in range(CACHE_SAMPLES):
-            try:
-                os.preadv(
-                    self.handle.descriptor, [bytearray(1)], low + sample * step + step // 2, os.RWF_NOWAIT
-                )
-            except BlockingIOError:
-                misses += 1
-            except OSError:  # it cannot tell, as with most network file systems, which need read-ahead
-                return False
+        step = (high - low) // CACHE_SAMPLES
+        misses = sum(map(self.handle.misses_cache, range(low + step // 2, high, step)))
         return misses >= CACHE_SAMPLES - 1  # the first may have come in with the header
 
 

@@ -1,4 +1,5 @@
 cimport cython
+from posix.uio cimport iovec
 
 cdef enum:
     # A failure is an errno, or this.
@@ -11,6 +12,12 @@ cdef extern from "<fcntl.h>" nogil:
         SYNC_FILE_RANGE_WRITE
     int fallocate(int descriptor, int mode, long offset, long nbytes)
     int sync_file_range(int descriptor, long offset, long nbytes, unsigned int flags)
+
+# Python has these too, but not if it was built for an old glibc, as conda's and uv's are.
+cdef extern from "<sys/uio.h>" nogil:
+    enum:
+        RWF_NOWAIT
+    ssize_t preadv2(int descriptor, iovec* vectors, int count, long offset, int flags)
 
 
 @cython.final

@@ -9,8 +9,15 @@ from typing import Any
 import cython
 from cython.cimports.libc import errno
 from cython.cimports.memferry.arrays.view import describe
-from cython.cimports.memferry.transfer.open_file import DIRECT_ALIGNMENT, ENDED_EARLY, fallocate
+from cython.cimports.memferry.transfer.open_file import (
+    DIRECT_ALIGNMENT,
+    ENDED_EARLY,
+    RWF_NOWAIT,
+    fallocate,
+    preadv2,
+)
 from cython.cimports.posix import unistd
+from cython.cimports.posix.uio import iovec
 
 from memferry.arrays.view import View
 from memferry.errors import FormatError, report_slow_path
@@ -36,6 +43,16 @@ class OpenFile:
             unistd.close(self.descriptor)
         if self.direct_descriptor >= 0:
             unistd.close(self.direct_descriptor)
+
+    def misses_cache(self, offset: int) -> bool:
+        """Whether a byte is absent from the page cache. If so, the kernel starts to fetch its page.
+
+        False if the file system cannot tell, as most on a network cannot. Those need their read-ahead.
+        """
+        byte = cython.declare(cython.char)
+        vector = cython.declare(iovec, iovec(cython.address(byte), 1))
+        count = preadv2(self.descriptor, cython.address(vector), 1, offset, RWF_NOWAIT)
+        return count < 0 and errno.errno == errno.EAGAIN
 
     def bypass_cache(self, flags: int) -> None:
         """Let transfers with a device go straight between the disk and staging memory, if the disk can."""
