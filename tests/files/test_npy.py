@@ -1,3 +1,4 @@
+import gzip
 import io
 
 import jax
@@ -100,6 +101,7 @@ DAMAGED = {
     "is empty": b"",
     "starts with": b"1,2,3\n4,5,6\n",
     "zip archive": b"PK\x03\x04" + bytes(40),
+    "gzip": gzip.compress(b"anything", mtime=0),
     "a pickle": b"\x80\x04\x95\x10\x20\x30\x40\x50 and so on",
     "version 4.0": b"\x93NUMPY\x04\x00" + bytes(40),
     "the limit": b"\x93NUMPY\x02\x00\xff\xff\xff\xff",

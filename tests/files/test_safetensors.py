@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -105,6 +106,20 @@ def test_a_large_mixed_file_and_a_subset(device, path, cold):
         loaded = mf.load(path, device, names=names)
         assert list(loaded) == names
         assert_all_same(loaded, {name: arrays[name] for name in names})
+
+
+@pytest.mark.parametrize("framework", [None, "torch"])
+def test_thousands_of_small_tensors(device, path, framework):
+    arrays = {str(n): noise((n % 7, 900), [np.int32, np.int16][n % 3 == 0], n) for n in range(3500)}
+    save_arrays(arrays, path)
+    calls = []
+    assert_all_same(mf.load(path, framework=framework, progress=lambda done, _: calls.append(done)), arrays)
+    assert calls == sorted(calls)
+    assert len(set(calls)) > 4
+    assert gc.isenabled()
+    with pytest.raises(mf.FormatError, match="ends before"):
+        mf.load(path, framework=framework, progress=lambda *_: os.truncate(path, 9 * MiB))
+    assert gc.isenabled()
 
 
 def test_names(cpu, path):

@@ -132,13 +132,13 @@ def read(
     shape, dtype = ((count,), BYTE) if target is None else (target.shape, target.dtype)
     source = describe(start, shape, None, dtype, None)
     source.file = file.handle
-    if target is None:
-        targets = moving.new_arrays([source], loading.home_for(device, framework), framework)
-    else:
+    with loading.reading(file.name, [file], [source], progress, whole=False) as advance:
+        if target is None:
+            return loading.fetch([source], loading.home_for(device, framework), framework, advance)[0]
         targets = [moving.writable_pair(target, source)[0]]
         moving.mark_written(targets)
-    loading.fill(file.name, [file], targets, [source], progress, whole=False)
-    return moving.finish(targets)[0] if target is None else out
+        loading.fill(targets, [source], advance)
+        return out
 
 
 def write(

@@ -6,6 +6,8 @@ import threading
 import traceback
 from collections.abc import Callable, Hashable
 from concurrent import futures
+from contextlib import suppress
+from functools import partial
 
 from memferry.system.limits import available_bytes
 
@@ -33,14 +35,14 @@ def start(key: Hashable, work: Callable[[], None], name: str) -> futures.Future[
     future: futures.Future[None] = futures.Future()
     future.set_running_or_notify_cancel()  # so that a cancelled `await` cannot cancel it
     with _lock:
-        # Python waits for such a thread before it exits.
-        arguments = (key, _newest.get(key), future, [work], name)
-        thread = threading.Thread(target=_run, args=arguments, name="memferry-save", daemon=False)
-        if not (exiting := not threading.main_thread().is_alive()):
-            thread.start()
-        _newest[key] = future
-    if exiting:
-        thread.run()
+        previous, _newest[key] = _newest.get(key), future
+    run = partial(_run, key, previous, future, [work], name)
+    if threading.main_thread().is_alive():
+        with suppress(RuntimeError):  # no thread can be had
+            # Python waits for such a thread before it exits, unless it is exiting already.
+            threading.Thread(target=run, name="memferry-save", daemon=False).start()
+            return future
+    run()
     return future
 
 

@@ -1,6 +1,7 @@
 """Finding the arrays at a path: a file, known by its first bytes, or a model's folder or index."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Any
@@ -14,6 +15,7 @@ from memferry.files.sources import Source
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 USUAL_STEM = "model"
+SHARD_NUMBER = re.compile(r"-\d+-of-\d+\.")
 OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as torch.save and numpy.savez write",
     b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the data",
@@ -38,10 +40,10 @@ def _read_file(file: Source) -> Catalog:
     if start.startswith(npy.MAGIC):
         return npy.read_catalog(file)
     # The length of a safetensors header can start like any other format, but it ends in zeros.
-    if start[4 : safetensors.LENGTH_BYTES] == bytes(4) and not start.startswith(b"PK\x03\x04"):
-        return safetensors.read_catalog(file)
+    has_length = start[4 : safetensors.LENGTH_BYTES] == bytes(4)
+    has_brace = start[safetensors.LENGTH_BYTES :].startswith(b"{")
     kind = next((kind for magic, kind in OTHER_FORMATS.items() if start.startswith(magic)), None)
-    if kind is None and start[safetensors.LENGTH_BYTES :].startswith(b"{"):
+    if (has_length and has_brace) or (kind is None and (has_length or has_brace)):
         return safetensors.read_catalog(file)
     cause = f"it is {kind}" if kind else f"it starts with {start[:16]!r}" if start else "it is empty"
     raise FormatError(f"{file.name} is not a .npy or .safetensors file: {cause}")
@@ -54,7 +56,7 @@ def _choose(folder: str, names: list[str]) -> str:
             return name
     for suffix in (INDEX_SUFFIX, SUFFIX):
         found = [name for name in names if name.lower().endswith(suffix) and not name.startswith(".")]
-        if len(found) > 1 or (found and suffix == SUFFIX and "-of-" in found[0]):
+        if len(found) > 1 or (found and suffix == SUFFIX and SHARD_NUMBER.search(found[0])):
             raise FormatError(f"{folder} has no one index for {listed(found)}; name the file to load")
         if found:
             return found[0]

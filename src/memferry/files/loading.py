@@ -1,6 +1,8 @@
 """Filling new arrays, or the caller's, from a catalog."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from memferry.arrays.view import View
@@ -11,7 +13,7 @@ from memferry.files.checkpoints import Checkpoint, Selection
 from memferry.files.layout import listed
 from memferry.files.nodes import name_at
 from memferry.files.progress import ProgressOption, reporting
-from memferry.files.sources import LocalFile, Source
+from memferry.files.sources import LocalFile, RemoteFile, Source
 
 
 def home_for(device: Any, framework: str | None) -> Device | None:
@@ -19,24 +21,40 @@ def home_for(device: Any, framework: str | None) -> Device | None:
     return None if device is None and framework == "numpy" else discovery.device(device)
 
 
-def fill(
-    name: str,
-    files: list[Source],
-    targets: list[View],
-    sources: list[View],
-    progress: ProgressOption,
-    whole: bool,
-) -> None:
-    """Unless the files are read as a `whole`, others may write to them meanwhile."""
+@contextmanager
+def reading(
+    name: str, files: list[Source], sources: list[View], progress: ProgressOption, whole: bool
+) -> Iterator[moving.Advance | None]:
+    """Around the reading of `sources`. Others may write to local files that are not read as a `whole`."""
     extents = moving.extents(sources)
     with reporting(progress, name, sum(extent.nbytes for extent in extents.values())) as advance:
         for file in files:
             if isinstance(file, LocalFile) and (extent := extents.get(file.handle)):
                 file.expect(extent.nbytes, extent.low, extent.high)
-        is_local = all(isinstance(file, LocalFile) for file in files)
-        (moving.copy_views if is_local else remote.download)(targets, sources, advance)
-        for file in files if whole or not is_local else ():
-            file.check_unchanged()
+        yield advance
+        for file in files:
+            if whole or not isinstance(file, LocalFile):
+                file.check_unchanged()
+
+
+def _are_remote(sources: list[View]) -> bool:
+    return bool(sources) and isinstance(sources[0].file, RemoteFile)
+
+
+def fill(targets: list[View], sources: list[View], advance: moving.Advance | None) -> None:
+    (remote.download if _are_remote(sources) else moving.copy_views)(targets, sources, advance)
+
+
+def fetch(
+    sources: list[View], home: Device | None, framework: str | None, advance: moving.Advance | None
+) -> list[Any]:
+    """A new array for each source."""
+    if home is not None and moving.are_many_and_small(sources) and not _are_remote(sources):
+        targets = moving.fetch_in_batches(sources, home, framework, advance)
+    else:
+        targets = moving.new_arrays(sources, home, framework)
+        fill(targets, sources, advance)
+    return moving.finish(targets)
 
 
 def load_new(
@@ -50,20 +68,14 @@ def load_new(
         if name in chosen and first in chosen and first not in checkpoint.ties
     }
     own_names = [name for name in selection.names if name not in ties] if ties else selection.names
-    names: list[str] = []
-    sources: list[View] = []
-    targets: list[View] = []
-    for (home, maker), group in _by_kind(checkpoint, own_names, device, framework).items():
-        views = [catalog.arrays[name] for name in group]
-        try:
-            targets += moving.new_arrays(views, home, maker)
-        except TypeError as error:  # the framework lacks one of the file's types
-            raise TypeError(f"cannot load {catalog.name}: {error}") from error
-        names += group
-        sources += views
-    fill(catalog.name, catalog.files, targets, sources, progress, whole=True)
-    loaded = dict(zip(names, moving.finish(targets), strict=True))
-    if names != selection.names:
+    kinds = _by_kind(checkpoint, own_names, device, framework)
+    sources = list(map(catalog.arrays.__getitem__, own_names))
+    loaded: dict[str, Any] = {}
+    with reading(catalog.name, catalog.files, sources, progress, whole=True) as advance:
+        for (home, maker), names in kinds.items():
+            views = sources if len(kinds) == 1 else [catalog.arrays[name] for name in names]
+            loaded.update(zip(names, fetch(views, home, maker, advance), strict=True))
+    if ties or len(kinds) > 1:
         loaded = {name: loaded[ties.get(name, name)] for name in selection.names}
     return selection.build(loaded)
 
@@ -116,7 +128,8 @@ def load_into(
         raise ValueError(f"{catalog.name} does not match out=; {'; '.join(causes)}")
     moving.mark_written([views[name] for name in selection.names])
     targets, sources = [target for target, _ in pairs.values()], [source for _, source in pairs.values()]
-    fill(catalog.name, catalog.files, targets, sources, progress, whole=True)
+    with reading(catalog.name, catalog.files, sources, progress, whole=True) as advance:
+        fill(targets, sources, advance)
     if selection.has_plain_values:
         return selection.build({name: views[name].owner for name in selection.names})
     return out

@@ -1,6 +1,7 @@
 from memferry.arrays.frameworks.base cimport Framework
 from memferry.arrays.view cimport View
 from memferry.backends.device cimport Device
+from memferry.transfer.job cimport Job
 from memferry.transfer.plan cimport Plan
 
 

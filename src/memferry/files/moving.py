@@ -10,18 +10,22 @@ from cython.cimports.memferry.backends.base import HOST
 from cython.cimports.memferry.memory.registry import current
 from cython.cimports.memferry.transfer.api import allocate_results, host_result, matched
 from cython.cimports.memferry.transfer.handle import hand_over
+from cython.cimports.memferry.transfer.job import FINISHED
 from cython.cimports.memferry.transfer.plan import new_plan
 
 from memferry.arrays.frameworks.base import BYTE, Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device
 from memferry.files.collector import CollectorPaused
+from memferry.transfer.job import Job
 from memferry.transfer.plan import Plan
 
 Advance = Callable[[int], object]  # told of each further number of bytes that have moved
 
 # An array that must change its layout passes through a copy. These are made in batches.
 BATCH_BYTES = cython.declare(cython.size_t, 64 << 20)
+BATCH_ARRAYS = cython.declare(cython.Py_ssize_t, 1024)
+SMALL_ARRAY_BYTES = cython.declare(cython.size_t, 256 << 10)
 
 
 def view_of(array: Any, role: str) -> View:
@@ -115,6 +119,37 @@ def _plan_batch(plan: Plan, targets: list[View], sources: list[View], first: int
                 source = plan.rearranged(source, target.strides)
         plan.add(target, source)
     return len(sources)
+
+
+def are_many_and_small(sources: list[View]) -> bool:
+    """Whether making their arrays takes about as long as filling them, or longer."""
+    nbytes = cython.declare(cython.size_t, 0)
+    for index in range(len(sources)):
+        nbytes += cython.cast(View, sources[index]).nbytes
+    return len(sources) > BATCH_ARRAYS and nbytes < len(sources) * SMALL_ARRAY_BYTES
+
+
+def fetch_in_batches(
+    sources: list[View], device: Device, framework: str | None, progress: Advance | None
+) -> list[View]:
+    """`new_arrays`, filled from local files. Each batch travels while the next one is made."""
+    job = cython.declare(Job)
+    targets: list[View] = []
+    running: list[Job] = []
+    with CollectorPaused():
+        for first in range(0, len(sources), BATCH_ARRAYS):
+            batch = sources[first : first + BATCH_ARRAYS]
+            targets += new_arrays(batch, device, framework)
+            plan = new_plan(None, device.kind == "cpu" or len(targets) == len(sources))
+            plan.progress = progress
+            for index in range(first, len(targets)):
+                plan.add(targets[index], sources[index])
+            for job in running:
+                job.drive(FINISHED)
+                job.cargo.report(job.cargo.nbytes)
+            plan.run()
+            running = plan.jobs
+    return targets
 
 
 def mark_written(targets: list[View]) -> None:

@@ -30,6 +30,7 @@ from memferry.sizes import GiB, KiB, MiB, format_size
 LARGE_TENSORS = 300
 SMALL_TENSORS = 20_000
 SMALL_TENSOR_BYTES = 16 * KiB
+ROW_BYTES = 256
 SWEEP_BYTES = (4 * KiB, MiB, 51 * MiB)
 FRAMEWORKS = {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax"}
 
@@ -48,13 +49,12 @@ print(peak() - before - (loaded.nbytes if loaded.device.kind == "cpu" else 0))
 def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
     bench = Files(device, largest_bytes)
     small_count = min(SMALL_TENSORS, max(largest_bytes // SMALL_TENSOR_BYTES, 1))
+    small_bytes = min(small_count * SMALL_TENSOR_BYTES, largest_bytes)
     found: dict[str, Callable[[Path], Iterator[Row]]] = {
         "cached raw file and .npy": bench.cached_files,
         "small .npy files": bench.small_files,
-        "large tensors": partial(bench.cached_tensors, LARGE_TENSORS, bench.tensor_bytes),
-        "small tensors": partial(
-            bench.cached_tensors, small_count, min(SMALL_TENSOR_BYTES, largest_bytes // 4 * 4)
-        ),
+        "large tensors": partial(bench.cached_tensors, LARGE_TENSORS, largest_bytes // 2),
+        "small tensors": partial(bench.cached_tensors, small_count, small_bytes),
         "cold file": bench.cold_file,
         "save": bench.save,
     }
@@ -64,6 +64,21 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
 def _in_a_folder(case: Callable[[Path], Iterator[Row]]) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="memferry-bench-") as folder:
         yield from case(Path(folder))
+
+
+def _timing(
+    call: Callable[[], Any], prepare: Callable[[], Any], check: Callable[[Any], None] = lambda result: None
+) -> Contender:
+    return Contender(lambda _: call(), prepare, check)
+
+
+def _race_the_fastest(
+    ours: dict[str, Contender], peers: dict[str, Contender], rounds: int = 0
+) -> dict[str, float]:
+    """One round finds the fastest of the slow peers, which then takes turns with memferry."""
+    times = race(peers, 1)
+    fastest = min(times, key=times.__getitem__)
+    return times | race({**ours, fastest: peers[fastest]}, rounds)
 
 
 def _check_arrays(result: Any, expected: dict[str, Any]) -> None:
@@ -81,22 +96,23 @@ def _check_bytes(result: Any, expected: Any) -> None:
 class Files:
     def __init__(self, device: mf.Device, largest_bytes: int) -> None:
         self.device, self.largest_bytes = device, largest_bytes
-        self.disk_bytes = largest_bytes // 2  # for the cases that wait for the disk or for slow peers
-        self.tensor_bytes = max(self.disk_bytes // LARGE_TENSORS // 4, 1) * 4
         self.wait = default_stream_waiter(device)
 
     @cached_property
     def data(self) -> Any:
         """Random bytes. Changing one block over and over is quicker than drawing them all."""
         block_bytes = min(64 * MiB, -(-self.largest_bytes // 8) * 8)
-        count = -(-max(self.largest_bytes, LARGE_TENSORS * self.tensor_bytes) // block_bytes)
+        count = -(-max(self.largest_bytes, LARGE_TENSORS * ROW_BYTES) // block_bytes)
         masks = random_bytes(8 * count, seed=1).view(np.uint64)
         return (masks[:, None] ^ random_bytes(block_bytes).view(np.uint64)).view(np.uint8).reshape(-1)
 
     def tensors(self, count: int, nbytes: int) -> dict[str, Any]:
-        rows = self.data[: count * nbytes].view(np.float32).reshape(count, -1)
-        shape = (-1, 64) if nbytes % 256 == 0 else (-1, 1)
-        return {f"model.layers.{index}.weight": row.reshape(shape) for index, row in enumerate(rows)}
+        """Matrices of about `nbytes` in all. Their sizes differ, as those of a model do."""
+        rows = max(nbytes // count // ROW_BYTES, 1)
+        heights = [rows + (index % 5 - 2) * (rows // 8) for index in range(count)]
+        matrix = self.data[: sum(heights) * ROW_BYTES].view(np.float32).reshape(-1, ROW_BYTES // 4)
+        parts = np.split(matrix, np.cumsum(heights)[:-1])
+        return {f"model.layers.{index}.weight": part for index, part in enumerate(parts)}
 
     def target(self, value: float) -> float | None:
         return value if self.device.kind != "cpu" and self.largest_bytes == 4 * GiB else None
@@ -169,77 +185,57 @@ class Files:
         }
         frameworks[", PyTorch"] = "torch"
         if count > LARGE_TENSORS:
-            frameworks.pop(", JAX", None)  # it takes seconds to accept that many arrays
+            frameworks.pop(", JAX", None)  # JAX itself spends 60 us on each array
         ours = {
             label: self.loading(partial(mf.load, path, self.device, framework=framework), check)
             for label, framework in frameworks.items()
         }
-        # One round finds the fastest peer, which then takes turns with memferry.
-        times = race(peers, 1)
-        fastest = min(times, key=times.__getitem__)
-        times |= race({**ours, fastest: peers[fastest]})
-        case = f"Cached {count:,} x {format_size(nbytes)}"
+        times = _race_the_fastest(ours, peers)
+        case = f"Cached {count:,} x {format_size(nbytes // count)}"
         untuned = {name: times[name] for name in peers if TUNED not in name}
         for label in ours:
             yield from against_fastest(
                 case + label, times[label], {name: times[name] for name in peers}, self.target(5)
             )
-        if TUNED in fastest:
+        if TUNED in min(peers, key=times.__getitem__):
             yield from against_fastest(f"{case}, PyTorch", times[", PyTorch"], untuned, self.target(5))
 
     def cold_file(self, folder: Path) -> Iterator[Row]:
-        data, path, disk = self.data[: self.disk_bytes], folder / "data.bin", Disk(folder)
+        data, path, disk = self.data[: self.largest_bytes // 2], folder / "data.bin", Disk(folder)
         mf.write(path, data)
-        contenders = {
-            f"parallel read, {mode}": Contender(
-                lambda flags: disk.read(path, flags), partial(_evicted, path, flags)
-            )
+        cool, check = partial(evict, path), partial(_check_bytes, expected=data)
+        disks = {
+            f"parallel read, {mode}": _timing(partial(disk.read, path, flags), cool)
             for mode, flags in disk.modes.items()
         }
-        contenders[""] = Contender(
-            lambda _: mf.read(path, self.device), partial(evict, path), partial(_check_bytes, expected=data)
-        )
-        times = race(contenders)
-        yield from against_fastest(
-            f"Cold {format_size(data.nbytes)} file", times.pop(""), times, self.target(0.9)
-        )
+        times = _race_the_fastest({"": _timing(partial(mf.read, path, self.device), cool, check)}, disks)
+        case = f"Cold {format_size(data.nbytes)} file"
+        yield from against_fastest(case, times.pop(""), times, self.target(0.9))
 
     def save(self, folder: Path) -> Iterator[Row]:
-        tensors, path, disk = (
-            self.tensors(LARGE_TENSORS, self.tensor_bytes),
-            folder / "model.safetensors",
-            Disk(folder),
-        )
-        torch = torch_on(self.device)
+        tensors = self.tensors(LARGE_TENSORS, self.largest_bytes // 4)
+        path, disk, torch = folder / "model.safetensors", Disk(folder), torch_on(self.device)
         on_device = mf.to_device(tensors, self.device, framework="torch" if torch else None)
-        nbytes, remove = LARGE_TENSORS * self.tensor_bytes, partial(_remove, path)
+        nbytes, remove = sum(array.nbytes for array in tensors.values()), partial(_remove, path)
 
         def check(_: object) -> None:
             _check_arrays(mf.load(path, self.device), tensors)
 
-        def write(flags: int, _: object) -> None:
-            disk.write(path, flags, nbytes)
-
         disks = {
-            f"parallel write, {mode}": Contender(partial(write, flags), remove)
+            f"parallel write, {mode}": _timing(partial(disk.write, path, flags, nbytes), remove)
             for mode, flags in disk.modes.items()
         }
-        times = race({"": Contender(lambda _: mf.save(path, on_device), remove, check), **disks})
+        # A disk's rate wanders by a tenth from one write to the next.
+        times = _race_the_fastest({"": _timing(partial(mf.save, path, on_device), remove, check)}, disks, 7)
         case, time = f"Save {format_size(nbytes)}", times.pop("")
         yield from against_fastest(case, time, times, self.target(0.9))
         if torch and installed("safetensors"):
-            times = race({"": Contender(lambda _: file_peers.save_file(on_device, path), remove)}, 1)
+            times = race({"": _timing(partial(file_peers.save_file, on_device, path), remove)}, 1)
             yield Row(case, "s", time, "save_file, flushed", times[""], self.target(1))
 
-        def settle() -> None:
-            mf.inspect(path)  # which waits for the save before
-
-        times = race(
-            {
-                "": Contender(lambda _: mf.save(path, on_device, wait=False), settle, check),
-                "to_host": Contender(lambda _: mf.to_host(on_device), settle),
-            }
-        )
+        settle = partial(mf.inspect, path)  # which waits for the save before
+        snapshot = _timing(partial(mf.save, path, on_device, wait=False), settle, check)
+        times = race({"": snapshot, "to_host": _timing(partial(mf.to_host, on_device), settle)})
         yield Row(f"{case}, wait=False", "s", times[""], "to_host", times["to_host"], self.target(1 / 1.3))
 
 
@@ -247,11 +243,6 @@ def _load_plainly(path: Path, upload: Callable[[Any], Any], settle: Callable[[An
     result = upload(np.load(path))
     settle(result)
     return result
-
-
-def _evicted(path: Path, flags: int) -> int:
-    evict(path)
-    return flags
 
 
 def _remove(path: Path) -> None:
