@@ -50,10 +50,9 @@ def fetch(
 ) -> list[Any]:
     """A new array for each source."""
     if home is not None and moving.are_many_and_small(sources) and not _are_remote(sources):
-        targets = moving.fetch_in_batches(sources, home, framework, advance)
-    else:
-        targets = moving.new_arrays(sources, home, framework)
-        fill(targets, sources, advance)
+        return moving.fetch_in_batches(sources, home, framework, advance)
+    targets = moving.new_arrays(sources, home, framework)
+    fill(targets, sources, advance)
     return moving.finish(targets)
 
 

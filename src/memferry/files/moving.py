@@ -131,8 +131,8 @@ def are_many_and_small(sources: list[View]) -> bool:
 
 def fetch_in_batches(
     sources: list[View], device: Device, framework: str | None, progress: Advance | None
-) -> list[View]:
-    """`new_arrays`, filled from local files. Each batch travels while the next one is made."""
+) -> list[Any]:
+    """New arrays, filled from local files. Each batch travels while the next one is made."""
     job = cython.declare(Job)
     targets: list[View] = []
     running: list[Job] = []
@@ -149,7 +149,9 @@ def fetch_in_batches(
                 job.cargo.report(job.cargo.nbytes)
             plan.run()
             running = plan.jobs
-    return targets
+        arrays = finish(targets)
+        targets.clear()  # which spares the collector a look at them
+    return arrays
 
 
 def mark_written(targets: list[View]) -> None:

@@ -39,9 +39,9 @@ def kvikio_settings(device: mf.Device) -> dict[str, dict[str, Any]]:
     return {"KvikIO": {}} | {f"KvikIO, {count} threads": {**tuned, "num_threads": count} for count in counts}
 
 
-def kvikio_read(path: Path, offset: int, out: Any) -> Any:
+def kvikio_read(path: Path, out: Any) -> Any:
     with installed("kvikio").CuFile(path) as file:
-        file.read(out, file_offset=offset)
+        file.read(out)
     return out
 
 

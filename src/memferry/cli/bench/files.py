@@ -145,7 +145,7 @@ class Files:
         for name, settings in file_peers.kvikio_settings(self.device).items():
             out = gpu_cupy(self.device).zeros(data.nbytes, np.uint8)
             with installed("kvikio.defaults").set(settings):
-                peers |= race({name: self.loading(partial(file_peers.kvikio_read, raw, 0, out), check)}, 2)
+                peers |= race({name: self.loading(partial(file_peers.kvikio_read, raw, out), check)}, 2)
         for kind in ours:
             case, time = f"Cached {size} {kind}", times[kind]
             yield Row(case, "s", time, "link", times["link"] * data.nbytes / sample.nbytes, self.target(0.7))
