@@ -33,6 +33,7 @@ _LATE_MODULES = {
     "Column": "memferry.parquet.column",
     "Table": "memferry.parquet.table",
     "read_parquet": "memferry.parquet.reader",
+    **dict.fromkeys(("inspect", "load", "read", "save", "write"), "memferry.files.api"),
 }
 
 __all__ = [

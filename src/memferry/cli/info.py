@@ -16,7 +16,18 @@ from memferry.sizes import format_size
 from memferry.system import limits
 
 HUGE_PAGE_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-LIBRARIES = ("numpy", "torch", "cupy", "jax", "rmm")
+LIBRARIES = (
+    "numpy",
+    "torch",
+    "cupy",
+    "jax",
+    "pyarrow",
+    "triton",
+    "rmm",
+    "safetensors",
+    "fastsafetensors",
+    "kvikio",
+)
 
 
 def library_versions() -> dict[str, str]:
