@@ -8,7 +8,7 @@ from memferry.system.lanes cimport Task
 ctypedef size_t (*Unzip)(void*, size_t, const void*, size_t) noexcept nogil
 ctypedef unsigned long (*Checksum)(unsigned long, const void*, unsigned) noexcept nogil
 
-# A page's way into a parcel.
+# The way into a parcel of one page, or of several that follow each other in the file.
 cdef struct Load:
     Page* page
     size_t target
@@ -33,7 +33,8 @@ cdef class Parcel(Task):
     cdef View view
 
     cdef size_t reserve(self, size_t nbytes, size_t aligned_at) noexcept
-    cdef int64_t add(self, Page* page, int group, int column, bint unzips) except -1
+    cdef int64_t add(self, Page* page, int group, int column, bint unzips, bint is_aligned) except -1
+    cdef bint _extends_last_load(self, Page* page, int group) noexcept
     cdef uint64_t released_pieces(self) noexcept nogil
     cdef void run_piece(self, uint64_t piece) noexcept nogil
     cdef int _load_whole(self, Load* load) noexcept nogil

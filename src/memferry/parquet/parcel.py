@@ -6,7 +6,7 @@ from typing import Any
 
 import cython
 from cython.cimports.libc.errno import ENOMEM
-from cython.cimports.libc.stdint import uintptr_t
+from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.libc.stdlib import free, malloc, realloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.arrays.view import describe
@@ -22,8 +22,8 @@ from memferry.parquet.file import RowGroup
 from memferry.parquet.origins import Origins
 from memferry.system.lanes import Task
 
-PIECE_BYTES = cython.declare(cython.size_t, 128 << 10)
-BYTES_WORTH_LANES = cython.declare(cython.size_t, 512 << 10)
+PIECE_BYTES = cython.declare(cython.size_t, 512 << 10)
+HEADER_BYTES = cython.declare(int64_t, 256)  # reading so much between two pages costs less than a call
 
 _unzip = cython.declare(Unzip, cython.NULL)
 _checksum = cython.declare(Checksum, cython.NULL)
@@ -72,8 +72,13 @@ class Parcel(Task):
         self.nbytes = start + nbytes
         return start
 
-    def add(self, page: cython.pointer, group: int, column: int, unzips: bool) -> int:
+    def add(self, page: cython.pointer, group: int, column: int, unzips: bool, is_aligned: bool) -> int:
         """Returns the page's place."""
+        if not is_aligned and self._extends_last_load(page, group):
+            last = self._loads + self._load_count - 1
+            last.nbytes = page.offset + page.nbytes - last.page.offset
+            self.nbytes = last.target + last.nbytes
+            return self.nbytes - page.nbytes
         if self._load_count == self._capacity:
             grown = realloc(self._loads, (2 * self._capacity + 64) * cython.sizeof(Load))
             if not grown:
@@ -85,13 +90,26 @@ class Parcel(Task):
         self._load_count += 1
         return target
 
+    def _extends_last_load(self, page: cython.pointer, group: int) -> bool:
+        if not self._load_count or page.has_crc:
+            return False
+        last = self._loads + self._load_count - 1
+        if (
+            last.group != group
+            or last.unzips
+            or last.page.has_crc
+            or last.target + last.nbytes != self.nbytes
+        ):
+            return False
+        return 0 <= page.offset - last.page.offset - cython.cast(int64_t, last.nbytes) <= HEADER_BYTES
+
     def start(self, memory: Any, nbytes: int, origins: Origins) -> None:
         """Set the lanes to work. `view` is then the first `nbytes` of the buffer, the pages first."""
         buffer = cython.declare(Buffer, memory)
         self.view = describe(buffer.address(), (nbytes,), None, BYTE, None)
         self.view.attach(buffer)
         self._memory, self._origins = cython.cast(cython.p_char, self.view.address), origins
-        if self.nbytes >= BYTES_WORTH_LANES:
+        if self.nbytes > PIECE_BYTES:
             self.post(False)
 
     def finish(self, groups: list[RowGroup], names: list[str]) -> None:

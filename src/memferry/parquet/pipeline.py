@@ -23,8 +23,9 @@ from memferry.sizes import MiB
 from memferry.transfer.api import copy, to_device, to_host
 
 PARCEL_BYTES = 32 * MiB
-_PARCEL_STEP_BYTES = 8 * MiB  # parcels of one size reuse each other's pinned memory
-_UPLOADS_IN_FLIGHT = 2
+_PARCEL_STEP_BYTES = 4 * MiB  # parcels of one size reuse each other's pinned memory
+READ_AHEAD = 4  # parcels; the lanes then stay busy while the driver allocates
+_UPLOADS_IN_FLIGHT = 3
 _FILL_PROGRAMS = 8  # for each column
 
 UNSNAP = Kernel("memferry.parquet.kernels.compression", "unsnap", warps=8)
@@ -62,8 +63,8 @@ class Pipeline:
         """
         self._planner.rewind(columns)
         try:
-            self._fill_next()
-            self._fill_next()
+            for _ in range(READ_AHEAD):
+                self._fill_next()
             records = to_device(make_records(), stream=home)
             if places:
                 FILL_BITMAPS.launch(home, (len(columns), _FILL_PROGRAMS), records.ptr)
@@ -102,7 +103,7 @@ class Pipeline:
         return 0
 
     def _host_memory(self, nbytes: int) -> Buffer:
-        if nbytes > _PARCEL_STEP_BYTES:
+        if nbytes > PARCEL_BYTES // 2:
             nbytes = (max(nbytes, PARCEL_BYTES) // _PARCEL_STEP_BYTES + 1) * _PARCEL_STEP_BYTES
         try:
             return current(self._device, PINNED).new_buffer(nbytes, None)

@@ -55,15 +55,13 @@ cdef class Planner:
     cdef list _numbers
     cdef list _masks
     cdef list _columns
-    cdef int64_t _host_from_bytes
+    cdef bint _has_nvcomp
     cdef int64_t _group
     cdef int64_t _group_start
     cdef int64_t _position
     cdef size_t _page
     cdef int64_t _pages_left
 
-    cdef bint _has_few_slow_pages(self) noexcept
-    cdef bint _is_for_nvcomp(self, Trail* trail, Page* page) noexcept
     cpdef Wave next_wave(self, int64_t upload_bytes, int64_t device_bytes)
     cdef Shape _shape(self, int64_t group, int64_t column) except *
     cdef str _obstacle_in(self, Trail* trail, Shape shape, int64_t budget_bytes)

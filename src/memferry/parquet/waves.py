@@ -21,6 +21,7 @@ from cython.cimports.memferry.parquet.pages import (
     RLE,
     RLE_DICTIONARY,
     SNAPPY,
+    UNCOMPRESSED,
     ZSTD,
 )
 from cython.cimports.memferry.parquet.waves import Shape, Tables
@@ -33,10 +34,7 @@ from memferry.parquet.parcel import Parcel, can_check_crc, can_unzip
 
 LARGEST_PAGE = cython.declare(int64_t, (1 << 30) - 1)  # in bytes and in values: the kernels count in 32 bits
 MOST_PAGES = cython.declare(int64_t, 8192)  # in a wave
-RECORD_BYTES = cython.declare(int64_t, 512)  # a page's share of the tables, and its padding
-# nvCOMP takes 15 ms for a page of 1 MiB, and holds its wave's memory that long. The lanes take a few.
-SLOW_PAGE_BYTES = cython.declare(int64_t, 256 << 10)
-SLOW_PAGE_SHARE = cython.declare(int64_t, 6)  # "a few" is up to a sixth of all bytes
+RECORD_BYTES = cython.declare(int64_t, 1024)  # a page's share of the tables, its header and its padding
 INT32, INT64, INT96 = 1, 2, 3
 
 
@@ -205,7 +203,7 @@ class Planner:
     _numbers: list[list[Numbers]]
     _masks: list[np.ndarray[Any, Any]] | None
     _columns: list[int]
-    _host_from_bytes: int  # the lanes decompress ZSTD pages of this size and more
+    _has_nvcomp: bool
     _group: int
     _group_start: int
     _position: int  # in `_columns`
@@ -213,23 +211,7 @@ class Planner:
     _pages_left: int
 
     def __init__(self, index: PageIndex, numbers: list[list[Numbers]], masks: Any, has_nvcomp: bool) -> None:
-        self._index, self._numbers, self._masks = index, numbers, masks
-        if has_nvcomp:
-            self._host_from_bytes = SLOW_PAGE_BYTES if can_unzip() and self._has_few_slow_pages() else 1 << 31
-
-    def _has_few_slow_pages(self) -> bool:
-        slow_bytes = cython.declare(int64_t, 0)
-        all_bytes = cython.declare(int64_t, 0)
-        for index in range(self._index._trail_count):
-            trail = self._index._trails + index
-            for page in range(trail.page_count):
-                nbytes = trail.pages[page].unpacked_bytes
-                all_bytes += nbytes
-                slow_bytes += nbytes * (nbytes >= SLOW_PAGE_BYTES)
-        return slow_bytes * SLOW_PAGE_SHARE <= all_bytes
-
-    def _is_for_nvcomp(self, trail: cython.pointer, page: cython.pointer) -> bool:
-        return trail.chunk.codec == ZSTD and page.unpacked_bytes < self._host_from_bytes
+        self._index, self._numbers, self._masks, self._has_nvcomp = index, numbers, masks, has_nvcomp
 
     def _shape(self, group: int, column: int) -> Shape:
         numbers = self._numbers[group][column]
@@ -252,7 +234,7 @@ class Planner:
             return "its page headers are damaged or unusual"
         if trail.chunk.physical_type != shape.physical_type:
             return "its type is not that of the schema"
-        if trail.chunk.codec == ZSTD and not (self._host_from_bytes or can_unzip()):
+        if trail.chunk.codec == ZSTD and not (self._has_nvcomp or can_unzip()):
             return "the system has no libzstd.so.1"
         has_dictionary = cython.declare(cython.bint, trail.pages.kind == DICTIONARY_PAGE)
         if has_dictionary:
@@ -281,9 +263,9 @@ class Planner:
         nbytes = cython.declare(int64_t, page.nbytes)
         nbytes += RECORD_BYTES
         if _is_packed(page):
-            nbytes += _body_bytes(page) + self._is_for_nvcomp(trail, page) * _nvcomp_scratch(
-                _body_bytes(page), 1
-            )
+            nbytes += _body_bytes(page)
+            if trail.chunk.codec == ZSTD and self._has_nvcomp:
+                nbytes += _nvcomp_scratch(_body_bytes(page), 1)
         return (
             nbytes
             if page.kind == DICTIONARY_PAGE
@@ -366,11 +348,14 @@ class Planner:
         self, wave: Wave, trail: cython.pointer, page: cython.pointer, column: int, levels: cython.pointer
     ) -> int:
         """Returns where the body will be, decompressed, and sets where the levels before it are."""
-        on_host = cython.declare(
-            cython.bint, trail.chunk.codec == ZSTD and not self._is_for_nvcomp(trail, page)
+        codec = trail.chunk.codec if _is_packed(page) else UNCOMPRESSED
+        on_host = cython.declare(cython.bint, codec == ZSTD and not self._has_nvcomp)
+        # Dictionaries are read at random, and nvCOMP asks for alignment.
+        is_aligned = cython.declare(
+            cython.bint, codec == ZSTD or (codec != SNAPPY and page.kind == DICTIONARY_PAGE)
         )
-        levels[0] = wave.parcel.add(page, self._group, column, on_host and _is_packed(page))
+        levels[0] = wave.parcel.add(page, self._group, column, on_host, is_aligned)
         body = levels[0] + page.level_bytes
-        if on_host or not _is_packed(page):
+        if on_host or codec == UNCOMPRESSED:
             return body
-        return wave._unpack_later(trail.chunk.codec, body, page, self._group, self._position)
+        return wave._unpack_later(codec, body, page, self._group, self._position)

@@ -9,16 +9,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 import memferry as mf
 from memferry.cli.bench import tables
-from memferry.cli.bench.measure import Case, Contender, Row, against_fastest, gpu_torch, installed, race
+from memferry.cli.bench.measure import Case, Contender, Row, gpu_torch, installed, race
 from memferry.cli.bench.neighbours import launches_beside
 from memferry.cli.bench.parquet_peers import Baseline
 from memferry.parquet import nvcomp
 from memferry.parquet.reader import SCRATCH_BYTES, read_parquet
+from memferry.parquet.workers import in_parallel
 
 SNAPPY, UNCOMPRESSED, ZSTD = "Click log, Snappy", "Click log, uncompressed", "Click log, ZSTD"
 POLARS, DUCKDB = "Click log by Polars", "Click log by DuckDB"
@@ -36,6 +36,7 @@ TARGETS = {
     STRINGS: 1,
     TINY: 1,
 }
+BASELINE = "pyarrow on threads"
 TRUSTED_TARGET, FOUR_CORE_TARGET = 6, 8
 
 
@@ -86,13 +87,17 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
         found["on 4 cores"] = partial(on_four_cores, corpus, device)
     if torch := gpu_torch(device):
         found["launches beside reads"] = partial(launches, torch, corpus, device)
-    found["device memory"] = partial(memory_beyond_result, corpus, device)
+    if device.kind == "cuda":
+        found["device memory"] = partial(memory_beyond_result, corpus, device)
     return found
 
 
-def _reading(path: Path, device: mf.Device, trusted: bool) -> Contender:
+def _reading(path: Path, device: mf.Device, trusted: bool, expected: Any) -> Contender:
     def check(table: Any) -> None:
-        if not table.to_arrow().equals(pq.read_table(path)):
+        actual = table.to_arrow()
+        if actual.schema != expected.schema or not all(
+            in_parallel(lambda name: actual[name].equals(expected[name]), actual.column_names, remote=False)
+        ):
             raise mf.Error("the table differs from pyarrow's")
 
     return Contender(partial(read_parquet, device=device, trusted=trusted), lambda: path, check)
@@ -102,15 +107,20 @@ def compare(
     corpus: Corpus, name: str, device: mf.Device, note: str = "", target: float | None = None
 ) -> Iterator[Row]:
     path = corpus.paths[name]
-    ours = {note: _reading(path, device, False)}
+    expected = pq.read_table(path)
+    ours = {note: _reading(path, device, False, expected)}
     if name in (ZSTD, POLARS) and nvcomp.is_available(device):
-        ours[", trusted"] = _reading(path, device, True)
-    times = race({**ours, **Baseline(path, device).contenders()})
-    peers = {peer: seconds for peer, seconds in times.items() if peer not in ours}
+        ours[", trusted"] = _reading(path, device, True, expected)
+    times = race({**ours, BASELINE: Baseline(path, device).contender()})
     for label in ours:
         wanted = TRUSTED_TARGET if label == ", trusted" else target or TARGETS[name]
-        yield from against_fastest(
-            name + label, times[label], peers, wanted if device.kind == "cuda" else None
+        yield Row(
+            name + label,
+            "s",
+            times[label],
+            BASELINE,
+            times[BASELINE],
+            wanted if device.kind == "cuda" else None,
         )
 
 
@@ -122,7 +132,7 @@ def _hold_to(cpus: set[int]) -> None:
 
 
 def on_four_cores(corpus: Corpus, device: mf.Device) -> Iterator[Row]:
-    allowed, arrow_threads = os.sched_getaffinity(0), pa.cpu_count()
+    allowed = os.sched_getaffinity(0)
     corpus.paths  # noqa: B018 - written with all cores
     _hold_to(set(sorted(allowed)[:4]))
     try:
@@ -130,7 +140,6 @@ def on_four_cores(corpus: Corpus, device: mf.Device) -> Iterator[Row]:
             yield from compare(corpus, name, device, ", 4 cores", FOUR_CORE_TARGET)
     finally:
         _hold_to(allowed)
-        pa.set_cpu_count(arrow_threads)
 
 
 def launches(torch: Any, corpus: Corpus, device: mf.Device) -> Iterator[Row]:
@@ -145,4 +154,4 @@ def memory_beyond_result(corpus: Corpus, device: mf.Device) -> Iterator[Row]:
         with mf.using(mf.Statistics(mf.get_resource(device))) as counted:
             table = read_parquet(corpus.paths[name], device=device, trusted=trusted)
         case = f"Device memory beyond the result: {name}{', trusted' * trusted}"
-        yield Row(case, "B", max(counted.stats().peak_bytes - table.nbytes, 1), "limit", SCRATCH_BYTES, 1)
+        yield Row(case, "B", counted.stats().peak_bytes - table.nbytes, "limit", SCRATCH_BYTES, 1)

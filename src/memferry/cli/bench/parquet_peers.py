@@ -14,9 +14,10 @@ import pyarrow.parquet as pq
 
 import memferry as mf
 from memferry.cli.bench.measure import Contender, gpu_torch, require_equal
+from memferry.sizes import MiB
 from memferry.system.limits import cpu_share
 
-MOST_CHUNK_TASKS = 4000  # beyond this a task for each chunk only loses time to the GIL
+TASK_BYTES = 8 * MiB  # decoded; smaller tasks and uploads lose their time to the GIL
 
 Uploads = list[tuple[Any, Any]]  # each buffer, and its copy
 
@@ -25,7 +26,6 @@ class Baseline:
     """It is spared joining the chunks of a column, which memferry does."""
 
     def __init__(self, source: Path, device: mf.Device) -> None:
-        self._source = source
         self._paths = sorted(source.iterdir()) if source.is_dir() else [source]
         self._threads = ThreadPoolExecutor(cpu_share())
         self._torch = gpu_torch(device)
@@ -36,20 +36,14 @@ class Baseline:
         if self._torch is not None:
             self._torch.set_num_threads(1)  # the pool's threads fill the cores already
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-        pa.set_cpu_count(cpu_share())
 
-    def contenders(self) -> dict[str, Contender]:
-        ways: dict[str, Callable[[], list[Uploads]]] = {
-            "read_table": self._whole,
-            "by row group": self._by_group,
-        }
-        first = pq.read_metadata(self._paths[0])
-        if first.num_columns * first.num_row_groups * len(self._paths) <= MOST_CHUNK_TASKS:
-            ways["by chunk"] = self._by_chunk
-        return {
-            f"pyarrow, {name}": Contender(partial(self._run, way), lambda: None, self._check)
-            for name, way in ways.items()
-        }
+    def contender(self) -> Contender:
+        """Of `read_table` and tasks by file, by row group and by column, these were the quickest for each shape."""
+        if len(self._paths) > 1:
+            way = self._by_file
+        else:
+            way = self._by_column if self._paths[0].stat().st_size > MiB else self._at_once
+        return Contender(partial(self._run, way), lambda: None, self._check)
 
     def _run(self, way: Callable[[], list[Uploads]], _: None) -> list[Uploads]:
         uploads = way()
@@ -73,38 +67,37 @@ class Baseline:
             for buffer in buffers
         ]
 
-    def _map(self, work: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        return [work(items[0])] if len(items) == 1 else list(self._threads.map(work, items))
+    def _at_once(self) -> list[Uploads]:
+        return [self._upload(_read_whole(self._paths[0]).columns)]
 
-    def _whole(self) -> list[Uploads]:
-        return self._map(lambda column: self._upload([column]), pq.read_table(self._source).columns)
-
-    def _by_group(self) -> list[Uploads]:
-        if len(self._paths) > 1:
-            return self._map(
-                lambda path: self._upload(pq.ParquetFile(path).read(use_threads=False).columns), self._paths
+    def _by_file(self) -> list[Uploads]:
+        table = pa.concat_tables(self._threads.map(_read_whole, self._paths))
+        return list(
+            self._threads.map(
+                lambda column: self._upload([pa.chunked_array([column.combine_chunks()])]), table.columns
             )
-        return self._in_tasks(lambda metadata: [None])
-
-    def _by_chunk(self) -> list[Uploads]:
-        return self._in_tasks(lambda metadata: [[leaf] for leaf in range(metadata.num_columns)])
-
-    def _in_tasks(self, leaves_of: Callable[[Any], list[Any]]) -> list[Uploads]:
-        readers: dict[tuple[int, Path], Any] = {}
-
-        def work(task: tuple[Path, Any, int, Any]) -> Uploads:
-            path, metadata, group, leaves = task
-            if (key := (threading.get_ident(), path)) not in readers:
-                readers[key] = pq.ParquetFile(path, metadata=metadata, pre_buffer=False).reader
-            return self._upload(readers[key].read_row_group(group, leaves, use_threads=False).columns)
-
-        footers = {path: pq.read_metadata(path) for path in self._paths}
-        return self._map(
-            work,
-            [
-                (path, metadata, group, leaves)
-                for path, metadata in footers.items()
-                for group in range(metadata.num_row_groups)
-                for leaves in leaves_of(metadata)
-            ],
         )
+
+    def _by_column(self) -> list[Uploads]:
+        path, readers = self._paths[0], dict[int, Any]()
+        metadata = pq.read_metadata(path)
+
+        def work(task: tuple[range, int]) -> Uploads:
+            if (thread := threading.get_ident()) not in readers:
+                readers[thread] = pq.ParquetFile(path, metadata=metadata, pre_buffer=False).reader
+            return self._upload(
+                readers[thread].read_row_groups(list(task[0]), [task[1]], use_threads=False).columns
+            )
+
+        groups, first = range(metadata.num_row_groups), metadata.row_group(0)
+        step = max(TASK_BYTES // max(first.num_rows * 8, first.total_byte_size // first.num_columns), 1)
+        tasks = [
+            (groups[start : start + step], leaf)
+            for start in groups[::step]
+            for leaf in range(first.num_columns)
+        ]
+        return list(self._threads.map(work, tasks))
+
+
+def _read_whole(path: Path) -> Any:
+    return pq.ParquetFile(path, pre_buffer=False).read(use_threads=False)

@@ -89,12 +89,13 @@ def expand_deltas(data, end, stored_width, count, out):
         widths = data + at
         at += miniblocks
         in_block = tl.minimum(each * miniblocks, count - done)
+        padded = (in_block + each - 1) // each * each
         offset = tl.zeros((), tl.int32)
-        while (offset < in_block) & (at <= end):
+        while (offset < padded) & (at <= end):
             index = offset + tl.arange(0, DELTA_TILE)
             live = index < in_block
-            width = tl.load(widths + index // each, live, other=0).to(tl.int32)
-            nbytes = (tl.sum(width, 0) + 7) >> 3
+            width = tl.load(widths + index // each, index < padded, other=0).to(tl.int32)
+            nbytes = tl.sum(width, 0) >> 3
             if any_of(width > 8 * stored_width) | (nbytes > end - at):
                 at = end + 1
             else:
