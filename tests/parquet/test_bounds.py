@@ -61,12 +61,12 @@ def watched(kernels, monkeypatch):
         pytest.skip("needs Triton's interpreter")
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    launch, running, checked = Kernel.launch, [], []
+    interpret, running, checked = Kernel.interpret, [], []
     ranges_of = {"unsnap": snappy_ranges, "read_levels": page_ranges, "place_values": page_ranges}
 
-    def noting(kernel, stream, grid, *arguments):
+    def noting(kernel, grid, arguments):
         running[:] = kernel.name, arguments
-        launch(kernel, stream, grid, *arguments)
+        interpret(kernel, grid, arguments)
 
     def watch(method, pointer_at, mask_at, writes):
         original = getattr(builder, method)
@@ -89,7 +89,7 @@ def watched(kernels, monkeypatch):
 
         monkeypatch.setattr(builder, method, checking)
 
-    monkeypatch.setattr(Kernel, "launch", noting)
+    monkeypatch.setattr(Kernel, "interpret", noting)
     watch("create_masked_load", 0, 1, False)
     watch("create_masked_store", 0, 2, True)
     watch("create_atomic_rmw", 1, 3, True)

@@ -1,14 +1,13 @@
-cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from memferry.backends.cuda cimport CudaBackend
 from memferry.backends.device cimport Stream
+from memferry.backends.functions cimport Function, Grid
 
 
-@cython.final
-cdef class Function:
+cdef class CudaFunction(Function):
     cdef uintptr_t _handle
     cdef unsigned _threads
     cdef unsigned _shared_bytes
 
-    cpdef int launch(self, Stream stream, tuple grid, tuple arguments) except -1
+    cdef int queue(self, Stream stream, Grid grid, int64_t* arguments, int count) except -1 nogil

@@ -8,11 +8,11 @@ import cython
 from cuda.bindings import driver
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.memferry.backends.cuda import CudaBackend
+from cython.cimports.memferry.backends.functions import Grid
 
 from memferry.backends.cuda_setup import call, retain_context
 from memferry.backends.device import Stream
-
-MOST_ARGUMENTS = cython.declare(cython.int, 28)
+from memferry.backends.functions import Function
 
 _context_of = cache(retain_context)
 
@@ -44,8 +44,8 @@ def inside(ordinal: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-class Function:
-    """A kernel whose arguments are 64-bit integers. It stays loaded for good."""
+class CudaFunction(Function):
+    """It stays loaded for good."""
 
     def __init__(self, ordinal: int, cubin: bytes, name: str, warps: int, shared_bytes: int) -> None:
         self._threads, self._shared_bytes = 32 * warps, shared_bytes
@@ -55,21 +55,21 @@ class Function:
             call(driver.cuFuncSetAttribute, handle, limit, shared_bytes)
         self._handle = int(handle)
 
-    def launch(self, stream: Stream, grid: tuple[int, ...], arguments: tuple[int, ...]) -> int:
-        sizes = cython.declare(cython.uint[3], [1, 1, 1])
-        values = cython.declare(int64_t[32])
+    def queue(self, stream: Stream, grid: Grid, arguments: cython.pointer, count: int) -> int:
+        zero = cython.declare(int64_t, 0)
         pointers = cython.declare(cython.p_void[32])
-        if len(arguments) > MOST_ARGUMENTS or len(grid) > 3:
-            raise ValueError(f"a kernel has at most {MOST_ARGUMENTS} arguments and 3 axes")
-        for axis in range(len(grid)):
-            sizes[axis] = grid[axis]
-        # Triton appends pointers to scratch memory, which our kernels do not use: they get zeros.
+        # Triton appends pointers to scratch memory, which our kernels do not use.
         for index in range(32):
-            values[index] = arguments[index] if index < len(arguments) else 0
-            pointers[index] = values + index
-        backend = cython.declare(CudaBackend, stream.backend)
-        with cython.nogil:
-            status = backend.launch(
-                self._handle, sizes, self._threads, self._shared_bytes, pointers, stream.ref.handle
-            )
-        return backend.check(status, "launch a kernel")
+            pointers[index] = arguments + index if index < count else cython.address(zero)
+        status = cython.cast(CudaBackend, stream.backend).launch(
+            self._handle,
+            cython.address(grid.x),
+            self._threads,
+            self._shared_bytes,
+            pointers,
+            stream.ref.handle,
+        )
+        if status:
+            with cython.gil:
+                stream.backend.check(status, "launch a kernel")
+        return 0

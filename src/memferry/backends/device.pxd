@@ -55,4 +55,4 @@ cdef class Event:
 
 cdef bint _is_done(Backend backend, int status) except -1
 cdef bint _outlives_calls(object stream, uintptr_t handle) except -1
-cdef int _await_event(Backend backend, uintptr_t event) noexcept nogil
+cdef int await_event(Backend backend, uintptr_t event) noexcept nogil

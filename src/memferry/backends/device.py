@@ -312,11 +312,11 @@ class Event:
         while status == NOT_READY:
             PyErr_CheckSignals()
             with cython.nogil:
-                status = _await_event(self.backend, self.handle)
+                status = await_event(self.backend, self.handle)
         self.backend.check(status, "wait for an event")
 
 
-def _await_event(backend: Backend, event: int) -> int:
+def await_event(backend: Backend, event: int) -> int:
     """Poll for a while: the driver's own wait cannot be interrupted."""
     started_ns = now_ns()
     status = backend.query_event(event)

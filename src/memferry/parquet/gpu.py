@@ -14,8 +14,8 @@ from memferry.parquet.layout import Layout
 from memferry.parquet.outputs import Output, blank_records, fault_in, slots_counted
 from memferry.parquet.pages import PageIndex
 from memferry.parquet.pipeline import KERNELS, Pipeline
+from memferry.parquet.planner import Planner
 from memferry.parquet.results import Results
-from memferry.parquet.waves import Planner
 
 _UNCOMPRESSED, _SNAPPY, _ZSTD = 0, 1, 6
 _OTHER_CODECS = {2: "GZIP", 3: "LZO", 4: "BROTLI", 5: "LZ4", 7: "LZ4_RAW"}
@@ -129,9 +129,10 @@ class GpuDecoder:
     def _run(self, columns: list[int], make_records: Callable[[], Any], *, places: bool) -> Any:
         if not columns:
             return None
-        home = self._results.stream
-        pipeline = Pipeline(self._index, self._planner, self.names, home.device, self._budget_bytes)
-        records = pipeline.run(columns, make_records, home, places=places)
+        pipeline = Pipeline(self._planner, self.names, self._results.stream, places=places)
+        # A column's bitmap is dropped if it has no nulls, and then was no part of the result.
+        bitmap_bytes = min(len(columns) * (self._selection.num_rows // 8 + 8), self._budget_bytes // 2)
+        records = pipeline.run(columns, make_records, self._budget_bytes - bitmap_bytes)
         stored_rows = sum(group.num_rows for group in self._selection.groups)
         for index, column in enumerate(columns):
             if fault := fault_in(records, index, stored_rows):

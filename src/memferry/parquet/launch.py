@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from memferry.backends.device import Device, Stream
+from memferry.backends.functions import Function, HostFunction
 from memferry.errors import report_slow_path
 
 _loading = threading.Lock()
@@ -53,34 +54,37 @@ class Kernel:
 
     def __init__(self, module: str, name: str, *, warps: int = 4) -> None:
         self.module, self.name, self.warps = module, name, warps
-        self._loaded: dict[Device, Any] = {}
+        self._loaded: dict[Device, Function] = {}
 
     def launch(self, stream: Stream, grid: tuple[int, ...], *arguments: int) -> None:
-        if 0 in grid:
-            return
-        if stream.device.kind == "cuda":
-            self.load(stream.device).launch(stream, grid, arguments)
-        else:
-            stream.synchronize()
-            with _interpreting:
-                self._function()[grid](*arguments)
+        self.load(stream.device).launch(stream, grid, arguments)
 
-    def load(self, device: Device) -> Any:
+    def load(self, device: Device) -> Function:
         """Compile it for a CUDA device if need be, which takes seconds."""
         if device not in self._loaded:
-            from memferry.backends import cuda_kernels
-
             with _loading:
                 if device not in self._loaded:
-                    binary = self.binary(cuda_kernels.capability(device.index))
-                    self._loaded[device] = cuda_kernels.Function(
-                        device.index,
-                        base64.b64decode(binary.cubin),
-                        self.name,
-                        self.warps,
-                        binary.shared_bytes,
+                    self._loaded[device] = (
+                        self._compiled(device)
+                        if device.kind == "cuda"
+                        else HostFunction(self._interpret_alone)
                     )
         return self._loaded[device]
+
+    def _compiled(self, device: Device) -> Function:
+        from memferry.backends.cuda_kernels import CudaFunction, capability
+
+        binary = self.binary(capability(device.index))
+        return CudaFunction(
+            device.index, base64.b64decode(binary.cubin), self.name, self.warps, binary.shared_bytes
+        )
+
+    def _interpret_alone(self, grid: tuple[int, ...], arguments: list[int]) -> None:
+        with _interpreting:
+            self.interpret(grid, arguments)
+
+    def interpret(self, grid: tuple[int, ...], arguments: list[int]) -> None:
+        self._function()[grid](*arguments)
 
     def compile(self, capability: int) -> Binary:
         """This needs no GPU."""

@@ -91,11 +91,12 @@ class Origins:
         return 0
 
 
-def reach(groups: Sequence[RowGroup], first: int) -> int:
-    """How far from `first` one `Origins` may go."""
-    files = set()
-    for index in range(first, len(groups)):
-        files.add(groups[index].file)
-        if len(files) > MOST_OPEN_FILES:
-            return index
-    return len(groups)
+def batch_ends(groups: Sequence[RowGroup]) -> list[int]:
+    """Where to cut the row groups so that one `Origins` can serve each part."""
+    ends, files = [], set[object]()
+    for index, group in enumerate(groups):
+        if len(files) == MOST_OPEN_FILES and group.file not in files:
+            ends.append(index)
+            files.clear()
+        files.add(group.file)
+    return [*ends, len(groups)]

@@ -47,6 +47,7 @@ cdef struct Trail:
 cdef class PageIndex(Task):
     cdef readonly list groups
     cdef readonly dict images
+    cdef readonly list batch_ends
     cdef readonly Py_ssize_t column_count
     cdef Trail* _trails
     cdef size_t _trail_count

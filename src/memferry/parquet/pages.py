@@ -30,7 +30,7 @@ from cython.cimports.memferry.parquet.thrift import (
 from cython.cimports.memferry.transfer.open_file import check_access
 
 from memferry.parquet.file import RowGroup
-from memferry.parquet.origins import Image, Origins, fetch, reach
+from memferry.parquet.origins import Image, Origins, batch_ends, fetch
 from memferry.system.lanes import Task
 
 # A header is tens of bytes, and at most a few thousand with the statistics of long strings.
@@ -44,6 +44,7 @@ class PageIndex(Task):
 
     groups: list[RowGroup]
     images: dict[RowGroup, Image]
+    batch_ends: list[int]
     column_count: int
     _trails: cython.pointer
     _trail_count: int
@@ -62,6 +63,7 @@ class PageIndex(Task):
             for column in range(self.column_count):
                 self.trail(index, column).chunk = footer.chunk(number, leaves[index][column])[0]
         self.images = fetch(self._remote_extents())
+        self.batch_ends = batch_ends(groups)
         self._walk_all()
 
     def __dealloc__(self) -> None:
@@ -85,8 +87,7 @@ class PageIndex(Task):
 
     def _walk_all(self) -> int:
         first = 0
-        while first < len(self.groups):
-            last = reach(self.groups, first)
+        for last in self.batch_ends:
             self._origins = Origins(self.groups, first, last, self.images)
             self._last_piece = last * self.column_count
             with cython.nogil:

@@ -2,20 +2,16 @@
 
 import ctypes
 from functools import cache
-from typing import Any
 
 import cython
 from cython.cimports.libc.errno import ENOMEM
 from cython.cimports.libc.stdint import int64_t, uintptr_t
-from cython.cimports.libc.stdlib import free, malloc, realloc
+from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
-from cython.cimports.memferry.arrays.view import describe
-from cython.cimports.memferry.memory.buffer import Buffer
 from cython.cimports.memferry.parquet.parcel import BAD_FRAME, WRONG_CRC, Checksum, Load, Unzip
 from cython.cimports.memferry.system.native import round_up
 from cython.cimports.memferry.transfer.open_file import check_access
 
-from memferry.arrays.frameworks.base import BYTE
 from memferry.arrays.view import View
 from memferry.errors import FormatError
 from memferry.parquet.file import RowGroup
@@ -55,67 +51,61 @@ def can_check_crc() -> bool:
 @cython.cclass
 class Parcel(Task):
     nbytes: int
-    view: View
+    has_failed: bool
+    view: View  # of its memory
+    memory: cython.p_char
     _loads: cython.pointer
     _load_count: int
-    _capacity: int
-    _memory: cython.p_char
-    _origins: Any  # Origins, while the lanes work
+    _origins: cython.p_void
+
+    def __init__(self, most_loads: int) -> None:
+        self._loads = cython.cast(cython.pointer[Load], malloc(most_loads * cython.sizeof(Load)))
+        if not self._loads:
+            raise MemoryError
 
     def __dealloc__(self) -> None:
-        self.withdraw()
         free(self._loads)
 
-    def reserve(self, nbytes: int, aligned_at: int) -> int:
-        """A place whose byte `aligned_at` is aligned for any kernel."""
-        start = round_up(self.nbytes + aligned_at, 16) - aligned_at
-        self.nbytes = start + nbytes
-        return start
+    def clear(self) -> None:
+        self.nbytes = self._load_count = self.cursor = 0
 
-    def add(self, page: cython.pointer, group: int, column: int, unzips: bool, is_aligned: bool) -> int:
-        """Returns the page's place."""
+    def _append(self, load: Load, aligned_at: int) -> int:
+        """At a place whose byte `aligned_at` is aligned for any kernel."""
+        load.target = round_up(self.nbytes + aligned_at, 16) - aligned_at
+        self.nbytes = load.target + load.nbytes
+        self._loads[self._load_count] = load
+        self._load_count += 1
+        return load.target
+
+    def add_bytes(self, memory: cython.p_char, nbytes: int) -> int:
+        """Returns their place."""
+        return self._append(Load(cython.NULL, memory, 0, nbytes, -1, -1, False, 0), 0)
+
+    def add_page(self, page: cython.pointer, group: int, column: int, unzips: bool, is_aligned: bool) -> int:
+        """Returns its place."""
         if not is_aligned and self._extends_last_load(page, group):
             last = self._loads + self._load_count - 1
             last.nbytes = page.offset + page.nbytes - last.page.offset
             self.nbytes = last.target + last.nbytes
             return self.nbytes - page.nbytes
-        if self._load_count == self._capacity:
-            grown = realloc(self._loads, (2 * self._capacity + 64) * cython.sizeof(Load))
-            if not grown:
-                raise MemoryError
-            self._loads, self._capacity = cython.cast(cython.pointer[Load], grown), 2 * self._capacity + 64
         nbytes = cython.declare(cython.size_t, page.unpacked_bytes if unzips else page.nbytes)
-        target = self.reserve(nbytes, page.level_bytes)
-        self._loads[self._load_count] = Load(page, target, nbytes, group, column, unzips, 0)
-        self._load_count += 1
-        return target
+        return self._append(Load(page, cython.NULL, 0, nbytes, group, column, unzips, 0), page.level_bytes)
 
     def _extends_last_load(self, page: cython.pointer, group: int) -> bool:
         if not self._load_count or page.has_crc:
             return False
         last = self._loads + self._load_count - 1
-        if (
-            last.group != group
-            or last.unzips
-            or last.page.has_crc
-            or last.target + last.nbytes != self.nbytes
-        ):
+        if last.group != group or last.unzips or last.page.has_crc:
             return False
         return 0 <= page.offset - last.page.offset - cython.cast(int64_t, last.nbytes) <= HEADER_BYTES
 
-    def start(self, memory: Any, nbytes: int, origins: Origins) -> None:
-        """Set the lanes to work. `view` is then the first `nbytes` of the buffer, the pages first."""
-        buffer = cython.declare(Buffer, memory)
-        self.view = describe(buffer.address(), (nbytes,), None, BYTE, None)
-        self.view.attach(buffer)
-        self._memory, self._origins = cython.cast(cython.p_char, self.view.address), origins
+    def start(self, origins: Origins) -> None:
+        """Set the lanes to work. The caller keeps `origins`, and ends with `complete` or `withdraw`."""
+        self._origins = cython.cast(cython.p_void, origins)
         if self.nbytes > PIECE_BYTES:
             self.post(False)
 
-    def finish(self, groups: list[RowGroup], names: list[str]) -> None:
-        with cython.nogil:
-            self.complete()
-        self._origins = None
+    def raise_failure(self, groups: list[RowGroup], names: list[str]) -> int:
         for index in range(self._load_count):
             load = self._loads[index]
             if load.failure in (WRONG_CRC, BAD_FRAME):
@@ -123,10 +113,7 @@ class Parcel(Task):
                 raise FormatError(f"{groups[load.group].describe(names[load.column])}: a page {cause}")
             if load.failure:
                 check_access(load.failure, groups[load.group].file.path)
-
-    def abandon(self) -> None:
-        with cython.nogil:
-            self.withdraw()
+        return 0
 
     def released_pieces(self) -> int:
         return self.nbytes // PIECE_BYTES + 1
@@ -147,21 +134,25 @@ class Parcel(Task):
         while load < self._loads + self._load_count and load.target < end:
             failure = cython.declare(cython.int, 0)
             first, last = max(start, load.target), min(end, load.target + load.nbytes)
-            if load.unzips or load.page.has_crc:
+            if load.unzips or (load.page and load.page.has_crc):
                 failure = self._load_whole(load) if load.target >= start else 0
-            elif first < last:
+            elif first < last and load.page:
                 offset = load.page.offset + (first - load.target)
-                failure = self._origins.read(load.group, self._memory + first, last - first, offset)
+                failure = cython.cast(Origins, self._origins).read(
+                    load.group, self.memory + first, last - first, offset
+                )
+            elif first < last:
+                memcpy(self.memory + first, load.memory + (first - load.target), last - first)
             if failure:
-                load.failure = failure
+                load.failure, self.has_failed = failure, True
             load += 1
 
     def _load_whole(self, load: cython.pointer) -> int:
-        page, target = load.page, self._memory + load.target
+        page, target = load.page, self.memory + load.target
         stored = cython.cast(cython.p_char, malloc(page.nbytes + 1)) if load.unzips else target
         if not stored:
             return ENOMEM
-        failure = self._origins.read(load.group, stored, page.nbytes, page.offset)
+        failure = cython.cast(Origins, self._origins).read(load.group, stored, page.nbytes, page.offset)
         if not failure and page.has_crc and _checksum(0, stored, page.nbytes) != page.crc:
             failure = WRONG_CRC
         if load.unzips:

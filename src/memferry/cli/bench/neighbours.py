@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -83,16 +84,26 @@ def _launcher(torch: Any) -> Callable[[], object]:
 
 
 def launches_beside(
-    torch: Any, action: Callable[[], object], case: str, share: float
+    torch: Any,
+    action: Callable[[], object],
+    case: str,
+    share: float,
+    counts: Callable[[], bool] = lambda: True,
 ) -> tuple[list[Row], float]:
-    """The launches' p99 and their rate, which should be `share` of the idle one; and what `action` takes."""
-    launch = _launcher(torch)
-    idle = _time_window(launch)
+    """The p99 of the launches that count, their rate, and what `action` takes."""
+    launch, counted = _launcher(torch), list[bool]()
+
+    def noted() -> None:
+        counted.append(counts())
+        launch()
+
+    idle = _time_window(noted)
+    counted.clear()
     with repeating(action) as calls:
         started, before = time.perf_counter(), len(calls)
-        busy = _time_window(launch)
+        busy = list(compress(_time_window(noted), counted))
         action_s = (time.perf_counter() - started) / max(len(calls) - before, 1)
-    rate = Row(f"{case}, rate", "/s", len(busy) / WINDOW_S, "idle", len(idle) / WINDOW_S, share)
+    rate = Row(f"{case}, rate", "/s", len(busy) / sum(busy), "idle", len(idle) / sum(idle), share)
     return [Row(f"{case}, p99", "s", _p99(busy), "limit", 100e-6, 1), rate], action_s
 
 
@@ -104,7 +115,7 @@ def launches(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
         plain = _time_window(_launcher(torch))
     link_s = race({"link": link(device, data, True)})["link"]
     yield from (latency, rate)
-    yield Row(rate.case, "/s", rate.ours, "beside .cuda()", len(plain) / WINDOW_S)
+    yield Row(rate.case, "/s", rate.ours, "beside .cuda()", len(plain) / sum(plain))
     yield Row(f"{case}, the uploads", "s", uploads_s, "link", link_s, 0.65)
 
 

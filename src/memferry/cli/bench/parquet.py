@@ -3,8 +3,10 @@
 import contextlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -143,10 +145,18 @@ def on_four_cores(corpus: Corpus, device: mf.Device) -> Iterator[Row]:
 
 
 def launches(torch: Any, corpus: Corpus, device: mf.Device) -> Iterator[Row]:
-    read = partial(read_parquet, corpus.paths[SNAPPY], device=device)
+    reading = threading.Event()
+
+    def read() -> object:
+        reading.set()
+        table = read_parquet(corpus.paths[SNAPPY], device=device)
+        reading.clear()
+        return table
+
     read()
-    rows, _ = launches_beside(torch, read, "Launches beside reads", 0.5)
-    yield from rows
+    yield from launches_beside(torch, read, "Launches during reads", 0.5, reading.is_set)[0]
+    for row in launches_beside(torch, read, "Launches beside reads and their dropping", 0.5)[0]:
+        yield replace(row, target=None)
 
 
 def memory_beyond_result(corpus: Corpus, device: mf.Device) -> Iterator[Row]:
