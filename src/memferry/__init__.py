@@ -31,6 +31,9 @@ __version__ = "0.1.0"
 # Imported on first use, as they need an extra or would double the time that importing memferry takes.
 _LATE_MODULES = {
     "Column": "memferry.parquet.column",
+    "Feature": "memferry.loader.features",
+    "Loader": "memferry.loader.loader",
+    "prefetch": "memferry.loader.prefetch",
     "Table": "memferry.parquet.table",
     "read_parquet": "memferry.parquet.reader",
 }

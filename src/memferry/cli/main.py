@@ -96,6 +96,16 @@ def alloc(
 
 
 @bench.command()
+def loader(
+    device: DeviceName = None, largest: Largest = "2GiB", only: Only = "", as_json: AsJson = False
+) -> None:
+    """Time the Loader and prefetch, alone and feeding a training step."""
+    from memferry.cli.bench.loader import cases
+
+    _run_sized(cases, device, largest, only, as_json)
+
+
+@bench.command()
 def priming(
     device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
