@@ -1,0 +1,1 @@
+"""Batches for training, read ahead of the loop that uses them."""

@@ -1,0 +1,220 @@
+"""`Loader`."""
+
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from memferry.backends import discovery
+from memferry.errors import report_slow_path
+from memferry.loader import budget, outputs, state
+from memferry.loader.ahead import TRAINING, ReadAhead
+from memferry.loader.assembly import Assembler
+from memferry.loader.checks import check_transform, whole_number
+from memferry.loader.frameworks import framework_named
+from memferry.loader.plan import Plan
+from memferry.loader.ranks import find_device, find_rank
+from memferry.loader.reading import Reader
+from memferry.loader.slabs import Maker, Slab
+from memferry.loader.waits import FeedStats, Tally
+from memferry.parquet.dataset import Dataset
+from memferry.parquet.launch import obstacle
+from memferry.parquet.sources import Source
+from memferry.sizes import Size, parse_size
+
+
+class Loader:
+    """Batches from Parquet files, as dicts of arrays on a device. A thread reads ahead, within `max_bytes`.
+
+    `source`, `filters`, `filesystem` and `trusted` are as in `read_parquet`. `columns` is a list of names, or a dict
+    from an array's name to a column, a list of them to stack, or a `Feature`. `fill` stands for nulls: one value, or a
+    dict by column or array. `batch_size` is for each rank. `transform` runs on each batch in the loop's own thread.
+
+    A batch is ready on the stream that is current when the loop takes it, and is never overwritten.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int,
+        *,
+        columns: outputs.Columns = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        fill: Any = None,
+        filters: Any = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        max_bytes: Size | None = None,
+        filesystem: Any = None,
+        trusted: bool = False,
+        device: Any = None,
+        framework: str | None = "torch",
+    ) -> None:
+        self.batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed)
+        check_transform(transform)
+        self.rank, self.world_size = find_rank(rank, world_size)
+        self.device = find_device(device)
+        self._transform, self._framework = transform, framework
+        framework_named(framework).check(np.dtype(np.uint8), self.device)
+        allowed_bytes = None if max_bytes is None else parse_size(max_bytes, self.device.total_bytes)
+        is_narrow = framework == "jax" and not sys.modules["jax"].config.jax_enable_x64
+        self._index_dtype = np.dtype(np.int32 if is_narrow else np.int64)
+
+        dataset = Dataset(source, filters=filters, filesystem=filesystem)
+        made = outputs.resolve(dataset, columns, fill, self._index_dtype)
+        for output in made:
+            self._check_type(output)
+        survivors = np.array(dataset.surviving_rows(), np.int64)
+        groups = [group for group, rows in zip(dataset.row_groups, survivors, strict=True) if rows]
+        if not groups:
+            cause = "it has no rows" if filters is None else "no row passes the filters"
+            raise ValueError(f"the source, which starts at {dataset.files[0].path}, is empty: {cause}")
+        group_rows = survivors[survivors > 0]
+        self._plan = Plan(group_rows, self.batch_size, self.world_size, bool(drop_last), bool(shuffle), seed)
+        if not self._plan.batch_count:
+            warnings.warn(f"drop_last drops all {self._plan.rows:,} rows: no batch is full", stacklevel=2)
+        self._reader = Reader(dataset, groups, group_rows, made, trusted)
+        self._budget = budget.divide(allowed_bytes, self._plan, groups, made)
+        self._window_rows = self._budget.window_rows
+        self._tally = Tally(("read", "batch", TRAINING))
+        self._move_to(0, 0, is_restored=False)
+
+    def __repr__(self) -> str:
+        return f"<Loader of {len(self):,} batches on {self.device}, rank {self.rank} of {self.world_size}>"
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, which is the same on every rank."""
+        return self._plan.batch_count
+
+    def __iter__(self) -> Iterator[Any]:
+        # Some trainers stop at len(), and never ask for the end of a pass.
+        if self._delivered == len(self) > 0 and not self._is_restored:
+            self._epoch, self._delivered = self._epoch + 1, 0
+        epoch, index, turn = self._epoch, self._delivered if self._is_restored else 0, self._turn
+        transform, tally = self._transform, self._tally
+        with closing(self._batches(epoch, index)) as batches:
+            for batch in batches:
+                if transform is not None:
+                    batch = transform(batch)
+                index += 1
+                tally.batches += 1
+                if self._turn is turn:
+                    self._epoch, self._delivered, self._is_restored = epoch, index, False
+                yield batch
+        if self._turn is turn:
+            self._epoch, self._delivered, self._is_restored = epoch + 1, 0, False
+
+    @property
+    def num_rows(self) -> int:
+        """That pass the filters, on all ranks together."""
+        return self._plan.rows
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @property
+    def sampler(self) -> "Loader":
+        """The loader itself, for trainers that call `loader.sampler.set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Naming the current epoch keeps a restored position."""
+        epoch = whole_number("epoch", epoch, 0)
+        if epoch != self._epoch or (self._delivered == len(self) and not self._is_restored):
+            self._move_to(epoch, 0, is_restored=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch. It is small, JSON-able and the same on every rank."""
+        position = {"window_rows": self._window_rows, "epoch": self._epoch, "batches": self._delivered}
+        return self._identity | position
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position. Raises ValueError if the order would differ."""
+        epoch, delivered, window_rows = state.counts_in(saved, self._identity, len(self))
+        if self._plan.shuffle:
+            if window_rows > self._budget.most_window_rows:
+                raise ValueError(
+                    f"the state was shuffled in windows of {window_rows:,} rows, and this loader has room for "
+                    f"{self._budget.most_window_rows:,}; raise max_bytes"
+                )
+            self._window_rows = window_rows
+        self._move_to(epoch, delivered, is_restored=True)
+
+    def stats(self) -> FeedStats:
+        """Whether the loop waited, and on which stage: "read", "batch" or "training"."""
+        return self._tally.stats()
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        return state.identity_of(self._reader.dataset, self._plan)
+
+    def _move_to(self, epoch: int, delivered: int, *, is_restored: bool) -> None:
+        self._epoch, self._delivered, self._is_restored = epoch, delivered, is_restored
+        self._turn = object()  # a pass that is under way no longer moves the position
+
+    def _check_type(self, output: outputs.Output) -> None:
+        try:
+            framework_named(self._framework).check(output.dtype, self.device)
+        except TypeError as error:
+            raise TypeError(f"{output.name!r}: {error}; mf.Feature(..., dtype=) converts it") from error
+
+    def _batches(self, epoch: int, index: int) -> Generator[dict[str, Any], None, None]:
+        device = self.device
+        maker = Maker(self._framework, device.companion("loader"))
+        current_stream = maker.framework.current_stream
+        produce = partial(self._slabs, maker, epoch, index, self._window_rows)
+        # A CPU device's batches are used by the CPU, so there the loop is never ahead of its device.
+        mark = (lambda: None) if device.kind == "cpu" else (lambda: current_stream(device).record())
+        slabs: deque[Slab] = deque()
+        try:
+            with closing(ReadAhead(produce, device, 1, self._tally).items(mark)) as windows:
+                for slabs in windows:
+                    while slabs:
+                        slab, consumer = slabs.popleft(), current_stream(device)
+                        maker.hand_over(slab, consumer, first=True)
+                        for batch in maker.batches(slab):
+                            if (stream := current_stream(device)) is not consumer and stream != consumer:
+                                maker.hand_over(slab, consumer := stream, first=False)
+                            yield batch
+        finally:
+            slabs.clear()  # an error's traceback would keep them
+
+    def _slabs(
+        self, maker: Maker, epoch: int, index: int, window_rows: int, ahead: ReadAhead
+    ) -> Generator[deque[Slab], None, None]:
+        """In the background: the slabs that each window completes."""
+        workshop = maker
+        if self.device.kind != "cpu" and (reason := obstacle(self.device)):
+            report_slow_path(f"batches are put together on the host: {reason}", warn=True)
+            workshop = Maker(None, discovery.device("cpu").companion("loader"))
+        share = self._plan.share(self.rank)
+        position = share.start_of(index)
+        if position == share.end:
+            return
+        made, slab_rows = self._reader.outputs, self._budget.slab_rows
+        assembler = Assembler(made, self._index_dtype, share, position, slab_rows, workshop)
+        has_room = False
+        for window in self._plan.windows(share, epoch, position, window_rows):
+            ahead.enter("read")
+            columns = self._reader.read(window.pieces, workshop.stream, self._budget.scratch_bytes)
+            if not has_room:
+                ahead.await_room()
+            ahead.enter("batch")
+            slabs = assembler.add(window, columns)
+            del columns
+            if workshop is not maker:
+                maker.take_over(slabs)
+            has_room = not slabs
+            if slabs:
+                # Only the loop may hold them, so that it frees each as it goes.
+                handed, slabs = deque(slabs), []
+                yield handed

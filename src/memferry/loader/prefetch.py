@@ -1,0 +1,196 @@
+"""`prefetch`."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, nullcontext
+from typing import Any
+
+import numpy as np
+
+from memferry.backends.device import Device, Event
+from memferry.loader.ahead import TRAINING, ReadAhead
+from memferry.loader.checks import check_transform, whole_number
+from memferry.loader.frameworks import framework_named, has_device_array
+from memferry.loader.ranks import find_device
+from memferry.loader.waits import FeedStats, Tally
+from memferry.transfer.api import to_device
+
+_FORWARDED = ("sampler", "batch_sampler", "dataset", "batch_size")
+
+
+def prefetch(
+    batches: Iterable[Any],
+    device: Any = None,
+    *,
+    depth: int = 2,
+    transform: Callable[[Any], Any] | None = None,
+    framework: str | None = None,
+) -> "Prefetcher":
+    """The same batches on a device. A thread fetches and copies up to `depth` of them ahead of the loop.
+
+    Each is a tree as `to_device` returns it, ready on the stream that is current when the loop takes it.
+    `transform` then runs on it, in the loop's own thread.
+    """
+    if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+        raise TypeError(f"prefetch takes an iterable of batches, not {type(batches).__name__}")
+    check_transform(transform)
+    place = find_device(device)
+    framework_named(framework).check(np.dtype(np.uint8), place)
+    # Trainers look for state_dict on the class, so only a source that has one may give a class that does.
+    kind = StatefulPrefetcher if hasattr(batches, "state_dict") else Prefetcher
+    return kind(batches, place, whole_number("depth", depth, 1), transform, framework)
+
+
+class Prefetcher:
+    """What `prefetch` returns. Each loop over it is a new pass over the source, and ends the one before."""
+
+    def __init__(
+        self,
+        source: Any,
+        device: Device,
+        depth: int,
+        transform: Callable[[Any], Any] | None,
+        framework: str | None,
+    ) -> None:
+        self.source, self.device = source, device
+        self._depth, self._transform, self._framework = depth, transform, framework
+        self._tally = Tally(("source", "copy", TRAINING))
+        self._last: tuple[_Pass, ReadAhead] | None = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __bool__(self) -> bool:
+        return bool(self.source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORWARDED:
+            return getattr(self.source, name)
+        if name == "set_epoch":
+            holders = [self.source, *[getattr(self.source, each, None) for each in _FORWARDED]]
+            for holder in filter(lambda holder: hasattr(holder, name), holders):
+                return holder.set_epoch
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __iter__(self) -> Iterator[Any]:
+        lost = self._end_pass()
+        run = _Pass(self.source, isinstance(self, StatefulPrefetcher), self.device, self._framework)
+        if lost and run.is_one_shot:
+            warnings.warn(
+                f"{lost} batches were read ahead and dropped when the last loop was left, and the source "
+                "cannot start again; to go on where a loop stopped, keep one iter() of the prefetcher",
+                stacklevel=2,
+            )
+        ahead = ReadAhead(run.copies, self.device, self._depth, self._tally)
+        self._last = run, ahead
+        with closing(ahead.items(run.mark)) as items:
+            yield from map(lambda item: self._deliver(run, *item), items)  # noqa: C417 - it keeps no item
+        self._last = None
+
+    def stats(self) -> FeedStats:
+        """Whether the loop waited, and on which stage: "source", "copy" or "training"."""
+        return self._tally.stats()
+
+    def _deliver(self, run: "_Pass", transfer: Any, state: Any) -> Any:
+        batch = _unpacked(transfer.result())  # which hands the arrays to this thread's stream
+        if self._transform is not None:
+            batch = self._transform(batch)
+        run.state = state
+        run.delivered += 1
+        self._tally.batches += 1
+        return batch
+
+    def _end_pass(self) -> int:
+        """Returns how many batches it had taken from the source in vain."""
+        if self._last is None:
+            return 0
+        run, ahead = self._last
+        ahead.stop(None)
+        self._last = None
+        return run.fetched - run.delivered
+
+
+class StatefulPrefetcher(Prefetcher):
+    def state_dict(self) -> Any:
+        """The source's state as it was after the last batch that the loop received."""
+        return self.source.state_dict() if self._last is None else copy.deepcopy(self._last[0].state)
+
+    def load_state_dict(self, state: Any) -> None:
+        self._end_pass()
+        self.source.load_state_dict(state)
+
+
+class _Pass:
+    """It is made in the loop's thread, where a DataLoader should draw its seed and fork its workers."""
+
+    def __init__(self, source: Any, is_stateful: bool, device: Device, framework: str | None) -> None:
+        self._batches = [iter(source)]
+        self._stateful = source if is_stateful else None
+        self._device, self._framework = device, framework
+        self.is_one_shot = self._batches[0] is source
+        self.fetched = self.delivered = 0
+        self.state = self._snapshot()
+        torch = sys.modules.get("torch")
+        self._has_torch = device.kind == "cuda" and torch is not None and torch.cuda.is_available()
+        self._streams = framework_named(framework or ("torch" if self._has_torch else None))
+        self._loop_stream = self._streams.current_stream(device)
+        # On the loop's stream, a copy from a pinned tensor would queue behind the steps that it should overlap.
+        self._own_stream = device.companion("prefetch") if self._has_torch else None
+        if self._own_stream is not None:
+            self._own_stream.wait(self._loop_stream)
+
+    def mark(self) -> Event | None:
+        return self._streams.current_stream(self._device).record() if self._device.kind == "cuda" else None
+
+    def copies(self, ahead: ReadAhead) -> Generator[tuple[Any, Any], None, None]:
+        batches = self._batches.pop()  # so that the source lets go of its workers when this thread ends
+        with framework_named("torch").allocating_on(self._own_stream) if self._has_torch else nullcontext():
+            while True:
+                ahead.await_room()
+                ahead.enter("source")
+                try:
+                    fetched = [_packed(next(batches))]
+                except StopIteration:
+                    return
+                self.fetched += 1
+                state = self._snapshot()
+                ahead.enter("copy")
+                yield self._copied(fetched.pop()), state
+
+    def _copied(self, tree: list[Any]) -> Any:
+        """A finished transfer, as the source may reuse its arrays for the next batch."""
+        # The loop's stream may still be writing a device array.
+        after = self._loop_stream if self._device.kind == "cuda" and has_device_array(tree) else None
+        transfer = to_device(tree, self._device, stream=after, framework=self._framework, wait=False)
+        transfer.result()
+        return transfer
+
+    def _snapshot(self) -> Any:
+        return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
+
+
+class _Aside:
+    """Hides a NumPy array of strings or objects, which has no place on a device."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+
+def _packed(batch: Any) -> list[Any]:
+    """Within a list, even a batch with no array is a tree."""
+    if type(batch) is dict:
+        batch = {key: _Aside(value) if _is_text(value) else value for key, value in batch.items()}
+    return [None, batch]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "OSTU"
+
+
+def _unpacked(tree: list[Any]) -> Any:
+    batch = tree[1]
+    if type(batch) is dict:
+        return {key: value.array if type(value) is _Aside else value for key, value in batch.items()}
+    return batch
