@@ -5,9 +5,10 @@ SOURCES := setup.py $(shell find src -name '*.py' -o -name '*.pxd')
 
 .PHONY: run test lint build
 
-# make run FILE=path moves that file instead of the sample data.
+# make run FILE=path trains on that Parquet file or folder instead. Any other file goes to the device and back.
 run: $(VENV)/.extra-examples build
-	$(BIN)/python examples/round_trip.py $(if $(FILE),"$$FILE")
+	@if [ -f "$$FILE" ] && ! head -c 4 "$$FILE" | grep -qa PAR1; then example=round_trip; else example=train; fi; \
+	$(BIN)/python examples/$$example.py $(if $(FILE),"$$FILE")
 
 test: $(VENV)/.extra-test build
 	$(BIN)/pytest -q

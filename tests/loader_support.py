@@ -1,10 +1,17 @@
+import os
+import socket
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import memferry as mf
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def numbered(folder, *files, extra=None):
@@ -39,3 +46,19 @@ def background_threads():
 
 def used_bytes(device):
     return mf.get_resource(device).stats().used_bytes
+
+
+def torchrun(ranks, script, *arguments):
+    """What CPU processes that talk over gloo on loopback print."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    finished = subprocess.run(
+        [*launcher, f"--nproc-per-node={ranks}", script, *map(str, arguments)],
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout

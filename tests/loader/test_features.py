@@ -197,8 +197,8 @@ def test_strings_become_ids(load, column):
     assert batch["listed"].tolist() == [1, 2, 0, 0, 3, 1]
     assert (batch["mapped"].dtype, batch["mapped"].tolist()) == ("int16", [10, -1, -1, -1, -1, 10])
     # Trained embeddings depend on these.
-    assert batch["hashed"].tolist() == HASHED
-    assert batch["both"].tolist() == BOTH
+    assert batch["hashed"].tolist() == [980, 722, 1000, 583, 8, 980]
+    assert batch["both"].tolist() == [0, 724, 10, 1, 10, 0]
 
 
 def test_an_unknown_word_is_named(load):
@@ -229,7 +229,7 @@ def test_the_shuffled_order_never_changes(load):
     """Saved states depend on it."""
     options = {"shuffle": True, "seed": 42, "rank": 1, "world_size": 2}
     batches = load({"id": np.arange(1501)}, 8, row_group_size=40, **options)
-    assert [batches[0]["id"].tolist(), batches[-1]["id"].tolist()] == ORDER
+    assert [batches[0]["id"].tolist(), batches[-1]["id"].tolist()] == [[1262, 136, 954, 766, 774, 335, 791, 157], [209, 1350, 1142, 1157, 81, 221]]
 
 
 def test_the_kernels_compile_for_the_h100():

@@ -59,8 +59,8 @@ class ReadAhead:
     def items(self, mark: Callable[[], Event | None]) -> Generator[Any, None, None]:
         """`mark` gives an event behind the loop's work so far. Closing the generator stops the thread."""
         _running.add(self)
-        self._thread.start()
         try:
+            self._thread.start()
             while (held := [self._take()])[0] is not _END:
                 self._rooms.put(mark())
                 yield held.pop()
@@ -70,7 +70,8 @@ class ReadAhead:
     def stop(self, patience_s: float | None) -> None:
         self._is_stopped = True
         self._rooms.put(None)
-        if self._thread is not threading.current_thread():  # where a garbage collection may run
+        # A garbage collection may run in the thread itself.
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(patience_s)
         self._drop_items()
 

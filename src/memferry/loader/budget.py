@@ -69,9 +69,11 @@ def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: l
             f"({format_size(batches.of(batch_rows))} each) takes at least {least_bytes:,}; "
             "raise it, or lower batch_size"
         )
+    mixed = min(max(len(groups) // 8, FEWEST_MIXED), MOST_MIXED)
+    wanted_rows = max(int(np.sort(plan.group_rows)[-mixed:].sum()), 4 * batch_rows)
     scratch_bytes = max_bytes // SCRATCH_SHARE
     within_share = batches.rows_within(max_bytes // (16 * SPARE_SLABS))
-    slab_batches = min(int(SLAB_BYTES / max(widest, 1)), within_share) // plan.batch_size
+    slab_batches = min(int(SLAB_BYTES / max(widest, 1)), within_share, wanted_rows // 4) // plan.batch_size
     slab_rows = plan.batch_size * max(1, min(slab_batches, SLAB_BATCHES))
     spare_bytes = SPARE_SLABS * batches.of(min(slab_rows, plan.largest_share))
     most_rows = max(1, windows.rows_within(max_bytes - scratch_bytes - spare_bytes))
@@ -81,8 +83,6 @@ def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: l
             f"decoded once for each {most_rows:,}; raise max_bytes, or write smaller row groups",
             warn=True,
         )
-    mixed = min(max(len(groups) // 8, FEWEST_MIXED), MOST_MIXED)
-    wanted_rows = max(int(np.sort(plan.group_rows)[-mixed:].sum()), 4 * batch_rows)
     return Budget(min(wanted_rows, most_rows, plan.largest_share), most_rows, slab_rows, scratch_bytes)
 
 

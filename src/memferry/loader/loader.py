@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class Loader:
 
     A batch is ready on the stream that is current when the loop takes it, and is never overwritten.
     """
+
+    batch_sampler = None  # Lightning reads this from whatever has a `sampler`
 
     def __init__(
         self,
@@ -83,6 +85,7 @@ class Loader:
             warnings.warn(f"drop_last drops all {self._plan.rows:,} rows: no batch is full", stacklevel=2)
         self._reader = Reader(dataset, groups, group_rows, made, trusted)
         self._budget = budget.divide(allowed_bytes, self._plan, groups, made)
+        self._identity = state.identity_of(dataset, self._plan)  # now, so that saving never needs the files
         self._window_rows = self._budget.window_rows
         self._tally = Tally(("read", "batch", TRAINING))
         self._move_to(0, 0, is_restored=False)
@@ -152,10 +155,6 @@ class Loader:
     def stats(self) -> FeedStats:
         """Whether the loop waited, and on which stage: "read", "batch" or "training"."""
         return self._tally.stats()
-
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        return state.identity_of(self._reader.dataset, self._plan)
 
     def _move_to(self, epoch: int, delivered: int, *, is_restored: bool) -> None:
         self._epoch, self._delivered, self._is_restored = epoch, delivered, is_restored

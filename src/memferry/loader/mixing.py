@@ -70,20 +70,22 @@ def permuted_into(count: int, key: int, start: int, stop: int) -> Any:
 def spread_order(count: int, key: int) -> Any:
     """A random order of `count` things, any stretch of which is drawn evenly from their whole range.
 
-    This is a scrambled bit reversal: it alternates between the halves, within each between its halves, and so on.
+    It alternates between two halves, within each between its halves, and so on. The key picks which goes first.
     """
-    ranks = np.zeros(count, np.uint64)
-    turns = cython.declare(uint64_t[::1], ranks)
-    bits = cython.declare(cython.int, int(count - 1).bit_length())
-    rotation = cython.declare(uint64_t, mix(key) % count)
-    spot = cython.declare(uint64_t)
+    result = np.empty(count, np.int64)
+    order = cython.declare(int64_t[::1], result)
+    start = cython.declare(uint64_t)
+    size = cython.declare(uint64_t)
+    turn = cython.declare(uint64_t)
     for index in range(count):
-        # With a leading 1, each prefix names one part of the range.
-        spot = ONE << bits | ((index + rotation) % count << bits) // count
-        for level in range(bits):
-            flip = mix(key + (spot >> (bits - level)))
-            turns[index] |= ((spot >> (bits - level - 1) ^ flip) & 1) << level
-    return np.argsort(ranks)
+        start, size, turn = 0, count, index
+        while size > 1:
+            half = (size + 1 - (turn & 1)) // 2
+            if (mix(key + (start << 32) + size) ^ turn) & 1:
+                start += size - half
+            size, turn = half, turn >> 1
+        order[index] = (start + mix(key) % count) % count
+    return result
 
 
 @cython.boundscheck(False)

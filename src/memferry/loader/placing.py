@@ -13,7 +13,7 @@ from memferry.backends.device import Stream
 from memferry.loader.kernels import loops, records
 from memferry.loader.outputs import Form, Input, Output, bounds_of, is_float
 from memferry.loader.plan import Window
-from memferry.parquet.column import Column
+from memferry.parquet.column import Column, storage_of
 from memferry.parquet.launch import Kernel, obstacle
 from memferry.parquet.workers import in_parallel
 from memferry.transfer.api import to_device, to_host
@@ -74,8 +74,12 @@ class Placer:
             self._place_cells(edges, RUN_DTYPE, 0, places, slabs)
             return values
         table, rows = self._upload(slabs), places.rows
-        shape = (0, 0, lists.type.list_size) if lists.offsets is None else (lists.offsets.ptr, lists.offsets.dtype.itemsize, 0)
-        arguments = values.ptr, _address(lists.validity), *shape, output.width, rows, places.address, table.ptr, size, pad
+        if lists.offsets is None:
+            lengths = 0, 0, storage_of(lists.type).list_size
+        else:
+            lengths = lists.offsets.ptr, lists.offsets.dtype.itemsize, 0
+        target = output.width, rows, places.address, table.ptr, size, pad
+        arguments = values.ptr, _address(lists.validity), *lengths, *target
         self._launch("place_lists", rows, output.width, _blocks(rows * output.width), arguments)
         return None
 

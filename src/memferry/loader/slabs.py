@@ -39,7 +39,8 @@ class Maker:
 
     def __init__(self, framework: str | None, stream: Stream) -> None:
         self._name, self.stream = framework, stream
-        self.framework = framework_named(framework)
+        # JAX's arrays are immutable, so they are ours until they are cut.
+        self.framework = framework_named(None if framework == "jax" else framework)
 
     def allocating(self) -> Any:
         """The context for `allocate`."""
@@ -79,9 +80,10 @@ class Maker:
             pieces = whole.unsafe_split_with_sizes(part.sizes)
         else:
             pieces = [whole[start:stop] for start, stop in pairwise(accumulate(part.sizes, initial=0))]
-        return map(self._for_jax, pieces) if self._name == "jax" else pieces
+        return map(_for_jax, pieces) if self._name == "jax" else pieces
 
-    def _for_jax(self, array: Any) -> Any:
-        if array.ptr % _JAX_ALIGNMENT:
-            return to_device(array, array.device, framework="jax")
-        return self.framework.finish(array)
+
+def _for_jax(array: Any) -> Any:
+    if array.ptr % _JAX_ALIGNMENT:
+        return to_device(array, array.device, framework="jax")
+    return framework_named("jax").finish(array)

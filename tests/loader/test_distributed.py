@@ -1,0 +1,64 @@
+import json
+
+import pytest
+from loader_support import flat, ids_of, numbered, torchrun
+
+import memferry as mf
+from memferry.loader.reading import Reader
+
+WORKER = """
+import json, pathlib, sys
+import torch, torch.distributed as dist
+import memferry as mf
+
+dist.init_process_group("gloo")
+columns = {"id": "id", "x": mf.Feature(["id"], dtype="float32")}
+loader = mf.Loader(sys.argv[1], 10, columns=columns, shuffle=True)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+epochs = [[], []]
+for batches in epochs:
+    for batch in loader:
+        model(batch["x"]).sum().backward()  # hangs if another rank has run out
+        batches.append(batch["id"].tolist())
+report = {"device": loader.device.name, "len": len(loader), "epochs": epochs, "state": loader.state_dict()}
+pathlib.Path(sys.argv[2], f"{dist.get_rank()}.json").write_text(json.dumps(report))
+dist.destroy_process_group()
+"""
+
+
+def test_ddp_sees_every_row_once_in_equally_many_batches(tmp_path):
+    source = numbered(tmp_path / "data", [1], [97, 2], [], [13, 8])
+    (tmp_path / "worker.py").write_text(WORKER)
+    torchrun(3, tmp_path / "worker.py", source, tmp_path)
+    reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3)]
+    assert [(report["device"], report["len"]) for report in reports] == [(f"cpu:{rank}", 5) for rank in range(3)]
+    assert reports[0]["state"] == reports[1]["state"] == reports[2]["state"]
+    for epoch in range(2):
+        batches = [report["epochs"][epoch] for report in reports]
+        assert [list(map(len, own)) for own in batches] == [[10, 10, 10, 10, 1], *[[10, 10, 10, 5, 5]] * 2]
+        assert sorted(flat(flat(batches))) == list(range(121))
+    assert set(flat(reports[0]["epochs"][0])) != set(flat(reports[0]["epochs"][1]))
+
+
+def test_torchruns_variables_serve_before_a_process_group(tmp_path, monkeypatch):
+    source = numbered(tmp_path, [10])
+    for name, value in {"RANK": "3", "WORLD_SIZE": "5", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    loader = mf.Loader(source, 4)
+    gpus = [device for device in mf.devices() if device.kind == "cuda"]
+    assert (ids_of(loader), loader.device) == ([[6, 7]], gpus[1 % len(gpus)] if gpus else mf.device("cpu:1"))
+    assert mf.prefetch([]).device is loader.device
+    assert mf.Loader(source, 4, world_size=1, device="cpu:2").device.name == "cpu:2"
+    assert len(mf.Loader(source, 4, world_size=1)) == 3
+    monkeypatch.delenv("RANK")
+    with pytest.raises(ValueError, match="RANK is not"):
+        mf.Loader(source, 4)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_rank_reads_only_its_share(cpu, tmp_path, monkeypatch, shuffle):
+    source, read, groups = numbered(tmp_path, *[[10] * 5] * 8), Reader.read, []
+    monkeypatch.setattr(Reader, "read", lambda self, pieces, *rest: groups.extend(pieces) or read(self, pieces, *rest))
+    ids = flat(ids_of(mf.Loader(source, 7, rank=1, world_size=3, shuffle=shuffle)))
+    assert sorted(piece.group for piece in groups) == sorted({row // 10 for row in ids})
+    assert len(groups) == 14
