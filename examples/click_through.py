@@ -28,10 +28,16 @@ class ClickModel(nn.Module):
         self.ids = nn.Embedding(BUCKETS, WIDTH)
         self.devices = nn.Embedding(len(DEVICES), WIDTH)
         self.topics = nn.EmbeddingBag(TOPIC_COUNT, WIDTH)
-        self.top = nn.Sequential(nn.Linear(len(COUNTS) + (len(IDS) + 2) * WIDTH, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.top = nn.Sequential(
+            nn.Linear(len(COUNTS) + (len(IDS) + 2) * WIDTH, 32), nn.ReLU(), nn.Linear(32, 1)
+        )
 
     def loss(self, batch: dict) -> torch.Tensor:
-        embedded = self.ids(batch["sparse"]).flatten(1), self.devices(batch["device"]), self.topics(*batch["topics"])
+        embedded = (
+            self.ids(batch["sparse"]).flatten(1),
+            self.devices(batch["device"]),
+            self.topics(*batch["topics"]),
+        )
         logits = self.top(torch.cat([batch["dense"], *embedded], 1))[:, 0]
         return nn.functional.binary_cross_entropy_with_logits(logits, batch["clicked"])
 

@@ -16,12 +16,14 @@ TOPIC_COUNT = 50
 def write_digits(folder: Path) -> tuple[Path, Path]:
     """1,500 images to train on, sorted by label as exports often are, and 297 to test on.
 
-    They are the handwritten digits of E. Alpaydin and C. Kaynak (UCI Machine Learning Repository), from scikit-learn.
+    scikit-learn's handwritten digits, by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository).
     """
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    table = pa.table([*(digits.data / 16).astype(np.float32).T, digits.target.astype(np.int32)], [*PIXELS, "label"])
+    table = pa.table(
+        [*(digits.data / 16).astype(np.float32).T, digits.target.astype(np.int32)], [*PIXELS, "label"]
+    )
     paths = folder / "train.parquet", folder / "test.parquet"
     pq.write_table(table[:1500].sort_by("label"), paths[0], row_group_size=100)
     pq.write_table(table[1500:], paths[1])

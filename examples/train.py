@@ -2,9 +2,9 @@
 
     python examples/train.py [FILE]
 
-FILE is a Parquet file or folder. Its column "label", else its last, holds the classes, and its other columns of
-numbers are the inputs. Without one, this uses the handwritten digits that ship with scikit-learn (E. Alpaydin and
-C. Kaynak, UCI Machine Learning Repository).
+FILE is a Parquet file or folder. Its column "label", else its last, holds the classes, and its other
+columns of numbers are the inputs. Without one, this uses the handwritten digits that ship with scikit-learn
+(E. Alpaydin and C. Kaynak, UCI Machine Learning Repository).
 """
 
 import sys
@@ -57,7 +57,9 @@ def train(source: Path, held_out: Path) -> None:
     checks = mf.Loader(held_out, 1024, columns=columns)
     with torch.no_grad():
         right = sum((model(batch["inputs"]).argmax(1) == batch["label"]).sum() for batch in checks)
-    print(f"accuracy {right / checks.num_rows:.1%} on {'the same' if held_out == source else 'held-out'} rows")
+    print(
+        f"accuracy {right / checks.num_rows:.1%} on {'the same' if held_out == source else 'held-out'} rows"
+    )
     print(f"training waited {loader.stats().waited_s:.3f} s for data once an epoch had started")
 
 

@@ -52,7 +52,13 @@ def torchrun(ranks, script, *arguments):
     """What CPU processes that talk over gloo on loopback print."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     finished = subprocess.run(
         [*launcher, f"--nproc-per-node={ranks}", script, *map(str, arguments)],
         env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},

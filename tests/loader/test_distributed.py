@@ -31,7 +31,9 @@ def test_ddp_sees_every_row_once_in_equally_many_batches(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     torchrun(3, tmp_path / "worker.py", source, tmp_path)
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3)]
-    assert [(report["device"], report["len"]) for report in reports] == [(f"cpu:{rank}", 5) for rank in range(3)]
+    assert [(report["device"], report["len"]) for report in reports] == [
+        (f"cpu:{rank}", 5) for rank in range(3)
+    ]
     assert reports[0]["state"] == reports[1]["state"] == reports[2]["state"]
     for epoch in range(2):
         batches = [report["epochs"][epoch] for report in reports]
@@ -58,7 +60,9 @@ def test_torchruns_variables_serve_before_a_process_group(tmp_path, monkeypatch)
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_rank_reads_only_its_share(cpu, tmp_path, monkeypatch, shuffle):
     source, read, groups = numbered(tmp_path, *[[10] * 5] * 8), Reader.read, []
-    monkeypatch.setattr(Reader, "read", lambda self, pieces, *rest: groups.extend(pieces) or read(self, pieces, *rest))
+    monkeypatch.setattr(
+        Reader, "read", lambda self, pieces, *rest: groups.extend(pieces) or read(self, pieces, *rest)
+    )
     ids = flat(ids_of(mf.Loader(source, 7, rank=1, world_size=3, shuffle=shuffle)))
     assert sorted(piece.group for piece in groups) == sorted({row // 10 for row in ids})
     assert len(groups) == 14

@@ -26,7 +26,11 @@ def test_the_digits_are_learned_from_a_sorted_file(example):
 
 def test_training_on_a_named_file(tmp_path):
     sizes = np.random.default_rng(0).standard_normal(500)
-    table = {"size": pa.array(sizes, mask=sizes > 2.5), "note": ["x"] * 500, "kind": np.where(sizes > 0, "big", "small")}
+    table = {
+        "size": pa.array(sizes, mask=sizes > 2.5),
+        "note": ["x"] * 500,
+        "kind": np.where(sizes > 0, "big", "small"),
+    }
     pq.write_table(pa.table(table), tmp_path / "é things.parquet")
     assert figures("accuracy", run("train.py", tmp_path / "é things.parquet"))[0] > 90
 

@@ -84,7 +84,10 @@ def test_conversion_to_floats_rounds_as_numpy_does(load, dtype):
 
 def test_conversion_to_integers_is_exact(load):
     table = {"a": [-128.0, 127.0], "b": np.uint64([0, 127]), "c": [-128, 5], "d": [1, 0]}
-    (batch,) = load(table, columns={"x": mf.Feature(["a", "b", "c"], dtype=torch.int8), "flag": mf.Feature("d", dtype=bool)})
+    (batch,) = load(
+        table,
+        columns={"x": mf.Feature(["a", "b", "c"], dtype=torch.int8), "flag": mf.Feature("d", dtype=bool)},
+    )
     assert (batch["x"].tolist(), batch["flag"].tolist()) == ([[-128, 0, -128], [127, 127, 5]], [True, False])
 
 
@@ -157,7 +160,9 @@ def test_a_batch_of_lists_may_be_longer_than_a_kernels_block(load):
 
 
 def test_lists_may_all_be_empty(load):
-    (batch,) = load({"a": pa.array([[], []], pa.list_(pa.int8()))}, columns={"a": "a", "b": mf.Feature("a", pad_to=2)})
+    (batch,) = load(
+        {"a": pa.array([[], []], pa.list_(pa.int8()))}, columns={"a": "a", "b": mf.Feature("a", pad_to=2)}
+    )
     assert (rows_of(batch["a"]), batch["b"].tolist()) == ([[], []], [[0, 0], [0, 0]])
 
 
@@ -229,7 +234,10 @@ def test_the_shuffled_order_never_changes(load):
     """Saved states depend on it."""
     options = {"shuffle": True, "seed": 42, "rank": 1, "world_size": 2}
     batches = load({"id": np.arange(1501)}, 8, row_group_size=40, **options)
-    assert [batches[0]["id"].tolist(), batches[-1]["id"].tolist()] == [[1262, 136, 954, 766, 774, 335, 791, 157], [209, 1350, 1142, 1157, 81, 221]]
+    assert [batches[0]["id"].tolist(), batches[-1]["id"].tolist()] == [
+        [1262, 136, 954, 766, 774, 335, 791, 157],
+        [209, 1350, 1142, 1157, 81, 221],
+    ]
 
 
 def test_the_kernels_compile_for_the_h100():

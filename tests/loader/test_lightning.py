@@ -27,9 +27,14 @@ def test_a_trainer_resumes_at_the_exact_batch(cpu, tmp_path, when, wrap):
     source = numbered(tmp_path / "data", [7, 5])
 
     def fit(checkpoint=None):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / str(bool(checkpoint)), "{step}", save_top_k=-1, **when)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path / str(bool(checkpoint)), "{step}", save_top_k=-1, **when
+        )
         options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer, model = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, **options), Recording()
+        trainer, model = (
+            lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, **options),
+            Recording(),
+        )
         trainer.fit(model, wrap(mf.Loader(source, 4, shuffle=True)), ckpt_path=checkpoint)
         return model.seen
 

@@ -36,7 +36,9 @@ def small(tmp_path):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """28 MiB in 100 row groups."""
-    return numbered(tmp_path_factory.mktemp("large"), *[[1000] * 25] * 4, extra=lambda ids: wide(ids) | ragged(ids))
+    return numbered(
+        tmp_path_factory.mktemp("large"), *[[1000] * 25] * 4, extra=lambda ids: wide(ids) | ragged(ids)
+    )
 
 
 def test_rows_come_in_the_files_order(device, small):
@@ -171,7 +173,9 @@ def test_memory_stays_within_the_budget_and_flat(device, large, max_bytes, batch
 
 def test_a_row_group_beyond_the_budget_is_read_in_parts(device, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "memferry"):
-        loader = mf.Loader(numbered(tmp_path, [9000 + len(device.name)], extra=wide), 50, max_bytes=MiB, framework=None)
+        loader = mf.Loader(
+            numbered(tmp_path, [9000 + len(device.name)], extra=wide), 50, max_bytes=MiB, framework=None
+        )
     assert "raise max_bytes" in caplog.text
     assert flat(ids_of(loader)) == list(range(loader.num_rows))
     assert mf.get_resource(device).stats().peak_bytes <= MiB
@@ -212,7 +216,7 @@ def test_the_first_batch_does_not_wait_for_the_training_stream(device, small):
 
 def test_a_gpu_with_no_kernels_gets_batches_from_the_host(gpu, small, monkeypatch):
     expected = [on_host(batch) for batch in mf.Loader(small, 7, shuffle=True)]
-    monkeypatch.setattr(loader_module, "obstacle", lambda device: "Triton is not installed")
+    monkeypatch.setattr(loader_module, "obstacle_on", lambda device: "Triton is not installed")
     batches = list(mf.Loader(small, 7, shuffle=True))
     assert all(batch["id"].is_cuda for batch in batches)
     np.testing.assert_equal(on_host(batches), expected)

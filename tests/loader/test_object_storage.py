@@ -52,7 +52,11 @@ def bucket(tmp_path_factory):
             retry_strategy=fs.AwsDefaultS3RetryStrategy(max_attempts=3),
         )
         noise = np.random.default_rng(0).random
-        local = numbered(tmp_path_factory.mktemp("s3"), *[[10_000] * 2] * 4, extra=lambda ids: {"unused": noise(len(ids)), "x": noise(len(ids))})
+        local = numbered(
+            tmp_path_factory.mktemp("s3"),
+            *[[10_000] * 2] * 4,
+            extra=lambda ids: {"unused": noise(len(ids)), "x": noise(len(ids))},
+        )
         s3.create_dir("bucket")
         for path in local.iterdir():
             with s3.open_output_stream(f"bucket/data/{path.name}") as target:

@@ -39,7 +39,9 @@ class Counter:
 
 def test_structure_and_other_leaves_are_kept(device):
     words, objects = np.array(["a", "b"]), np.array([None, 1])
-    batches = [{"pair": Pair(np.ones(3), "cat"), "tensor": torch.arange(2), "words": words, "objects": objects}]
+    batches = [
+        {"pair": Pair(np.ones(3), "cat"), "tensor": torch.arange(2), "words": words, "objects": objects}
+    ]
     first, *rest = mf.prefetch([*batches, [1, 2], "text", None, np.arange(4)])
     assert (type(first["pair"]), first["pair"].name, first["pair"].image.device) == (Pair, "cat", device)
     assert (first["tensor"].device.type, first["tensor"].tolist()) == (device.kind, [0, 1])
@@ -63,7 +65,9 @@ def test_a_source_may_reuse_its_array_and_the_loop_may_keep_its_batches(device):
             array[:] = value
             yield array
 
-    assert [set(np.unique(on_host(batch))) for batch in list(mf.prefetch(refilled()))] == [{at} for at in range(12)]
+    assert [set(np.unique(on_host(batch))) for batch in list(mf.prefetch(refilled()))] == [
+        {at} for at in range(12)
+    ]
 
 
 @pytest.mark.parametrize("kind", ["pageable", "pinned", "device"])

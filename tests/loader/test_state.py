@@ -11,7 +11,13 @@ from memferry.loader.reading import Reader
 
 @pytest.fixture
 def source(tmp_path):
-    return numbered(tmp_path / "data", [3] * 30, [11, 1], [2] * 30 + [1], extra=lambda ids: {"bag": [[id] * (id % 3) for id in ids]})
+    return numbered(
+        tmp_path / "data",
+        [3] * 30,
+        [11, 1],
+        [2] * 30 + [1],
+        extra=lambda ids: {"bag": [[id] * (id % 3) for id in ids]},
+    )
 
 
 def restored(make, state):
@@ -98,7 +104,9 @@ def test_what_was_consumed_is_not_decoded_again(cpu, tmp_path, monkeypatch, shuf
     consumed = set(flat(ids_of(islice(loader, 112))))
     loader.load_state_dict(loader.state_dict())
     read, groups = Reader.read, []
-    monkeypatch.setattr(Reader, "read", lambda self, pieces, *rest: groups.extend(pieces) or read(self, pieces, *rest))
+    monkeypatch.setattr(
+        Reader, "read", lambda self, pieces, *rest: groups.extend(pieces) or read(self, pieces, *rest)
+    )
     assert set(flat(ids_of(loader))) == set(range(1280)) - consumed
     assert len(groups) == 16
 
@@ -135,7 +143,9 @@ def test_another_order_is_refused(cpu, source, options, cause):
 
 
 def test_other_values_in_a_file_of_the_same_size_are_refused(cpu, tmp_path):
-    first, second = (numbered(tmp_path / str(at), [9], extra=lambda ids, at=at: {"x": ids + at}) for at in (1, 2))
+    first, second = (
+        numbered(tmp_path / str(at), [9], extra=lambda ids, at=at: {"x": ids + at}) for at in (1, 2)
+    )
     assert (first / "part-000.parquet").stat().st_size == (second / "part-000.parquet").stat().st_size
     with pytest.raises(ValueError, match="another data set"):
         mf.Loader(second, 2).load_state_dict(mf.Loader(first, 2).state_dict())

@@ -29,7 +29,11 @@ class ReadAhead:
     """One pass. `produce` calls `await_room` before it takes memory for an item, and names its stages."""
 
     def __init__(
-        self, produce: Callable[["ReadAhead"], Generator[Any, None, None]], device: Device, depth: int, tally: Tally
+        self,
+        produce: Callable[["ReadAhead"], Generator[Any, None, None]],
+        device: Device,
+        depth: int,
+        tally: Tally,
     ) -> None:
         self._device, self._tally = device, tally
         self._clock = StageClock(TRAINING)
@@ -40,7 +44,10 @@ class ReadAhead:
         self._is_stopped = self._has_delivered = False
         # With the caller's context, `mf.using` reaches the thread.
         self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._run, produce), name="memferry-ahead", daemon=True
+            target=contextvars.copy_context().run,
+            args=(self._run, produce),
+            name="memferry-ahead",
+            daemon=True,
         )
 
     def enter(self, stage: str) -> None:

@@ -35,7 +35,13 @@ class Assembler:
     """For one pass over a share, from the batch that starts at `position`."""
 
     def __init__(
-        self, outputs: list[Output], offset_dtype: DType, share: Share, position: int, slab_rows: int, maker: Maker
+        self,
+        outputs: list[Output],
+        offset_dtype: DType,
+        share: Share,
+        position: int,
+        slab_rows: int,
+        maker: Maker,
     ) -> None:
         self._outputs, self._offset_dtype = outputs, offset_dtype
         self._share, self._opened_to, self._slab_rows = share, position, slab_rows
@@ -50,10 +56,13 @@ class Assembler:
             drafts = self._drafts
             places = self._placer.places(window, drafts[0].slab.start, self._share.end, self._slab_rows)
             for output in self._outputs:
-                own, addresses = [columns[each] for each in output.inputs], [each.address(output) for each in drafts]
-                elements = self._placer.place(output, own, places, addresses)
-                for draft in drafts if elements is not None else ():
-                    draft.elements.append(elements)
+                own, addresses = (
+                    [columns[each] for each in output.inputs],
+                    [each.address(output) for each in drafts],
+                )
+                if (elements := self._placer.place(output, own, places, addresses)) is not None:
+                    for draft in drafts:
+                        draft.elements.append(elements)
             complete = [draft for draft in drafts if draft.slab.stop <= window.stop]
             self._drafts = drafts[len(complete) :]
             for output in self._outputs:
@@ -84,7 +93,9 @@ class Assembler:
             ]
         batches, first = self._placer.number_runs(np.array(described), self._offset_dtype), 0
         if batches[:, _TOTAL].max() > np.iinfo(self._offset_dtype).max:
-            raise ValueError(f"a batch of {output.name!r} has too many values for {self._offset_dtype} offsets")
+            raise ValueError(
+                f"a batch of {output.name!r} has too many values for {self._offset_dtype} offsets"
+            )
         for draft in drafts:
             own, first = batches[first : first + len(draft.slab.sizes)], first + len(draft.slab.sizes)
             totals = own[:, _TOTAL]

@@ -79,15 +79,15 @@ def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: l
     most_rows = max(1, windows.rows_within(max_bytes - scratch_bytes - spare_bytes))
     if most_rows < group_rows:
         report_slow_path(
-            f"a row group of {group_rows:,} rows does not fit the loader's {format_size(max_bytes)}, so it is "
-            f"decoded once for each {most_rows:,}; raise max_bytes, or write smaller row groups",
+            f"a row group of {group_rows:,} rows does not fit the loader's {format_size(max_bytes)}, so it "
+            f"is decoded once for each {most_rows:,}; raise max_bytes, or write smaller row groups",
             warn=True,
         )
     return Budget(min(wanted_rows, most_rows, plan.largest_share), most_rows, slab_rows, scratch_bytes)
 
 
 def _row_bytes(output: Output, groups: list[RowGroup], read: np.ndarray[Any, Any]) -> Any:
-    """What a row takes in the batches, in each row group. What it takes while it is read is added to `read`."""
+    """What a row of each group takes in the batches. What it takes while it is read is added to `read`."""
     itemsize = output.dtype.itemsize
     if output.form is Form.CELLS:
         read += sum(each.dtype.itemsize + 1 / 8 for each in output.inputs)
@@ -103,5 +103,5 @@ def _row_bytes(output: Output, groups: list[RowGroup], read: np.ndarray[Any, Any
 
 def _mean_length(source: Input, group: RowGroup) -> float:
     stored = group.file.layout.columns.get(source.name)
-    count = 0 if stored is None else group.file.footer.value_count(group.index, stored.leaves[0])
+    count = 0 if stored is None else group.file.footer.claim(group.index, stored.leaves[0])[0]
     return float(max(count / group.num_rows, getattr(source.field.type, "list_size", 0)))

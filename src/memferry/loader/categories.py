@@ -48,8 +48,8 @@ class Categories:
                 strangers = np.flatnonzero(unknown if missing is None else unknown & ~missing)
                 if len(strangers) and not may_be_unknown:
                     raise ValueError(
-                        f"column {column!r} has {words[strangers[0]].as_py()!r}, which is not in its vocabulary; "
-                        "give such words an id with fill= or hash_buckets="
+                        f"column {column!r} has {words[strangers[0]].as_py()!r}, which is not in its "
+                        "vocabulary; give such words an id with fill= or hash_buckets="
                     )
                 missing = unknown
         return pa.array(ids, mask=missing)

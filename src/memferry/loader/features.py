@@ -12,10 +12,10 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 class Feature:
     """How a `Loader` makes one array of each batch: from one column, or from a list of them as a matrix.
 
-    `dtype` converts; a value that an integer type cannot hold exactly is an error. `fill` stands for nulls, padding
-    and unknown words. `pad_to` pads or cuts a list column to that length. `vocabulary`, a sequence or a mapping to
-    ids, and `hash_buckets` turn strings or integers into ids; with both, the buckets follow the vocabulary's ids and
-    take what it lacks.
+    `dtype` converts; a value that an integer type cannot hold exactly is an error. `fill` stands for nulls,
+    padding and unknown words. `pad_to` pads or cuts a list column to that length. `vocabulary`, a sequence or
+    a mapping to ids, and `hash_buckets` turn strings or integers into ids; with both, the buckets follow the
+    vocabulary's ids and take what it lacks.
     """
 
     def __init__(
@@ -43,7 +43,9 @@ class Feature:
 
     def __repr__(self) -> str:
         options = {**vars(self), "vocabulary": self.vocabulary and f"<{len(self.vocabulary):,} words>"}
-        given = [f"{name}={value}" for name, value in options.items() if value is not None and name != "names"]
+        given = [
+            f"{name}={value}" for name, value in options.items() if value is not None and name != "names"
+        ]
         return f"Feature({', '.join([repr(self.names), *given])})"
 
 

@@ -11,7 +11,8 @@ from memferry.arrays.view import View
 
 def framework_named(name: str | None) -> Framework:
     """None stands for memferry's own arrays."""
-    return lookup.for_result(lookup.by_name(name), None)
+    framework: Framework = lookup.for_result(lookup.by_name(name), None)
+    return framework
 
 
 def has_device_array(tree: list[Any]) -> bool:

@@ -17,13 +17,13 @@ from memferry.loader.ahead import TRAINING, ReadAhead
 from memferry.loader.assembly import Assembler
 from memferry.loader.checks import check_transform, whole_number
 from memferry.loader.frameworks import framework_named
+from memferry.loader.placing import obstacle_on
 from memferry.loader.plan import Plan
 from memferry.loader.ranks import find_device, find_rank
 from memferry.loader.reading import Reader
 from memferry.loader.slabs import Maker, Slab
 from memferry.loader.waits import FeedStats, Tally
 from memferry.parquet.dataset import Dataset
-from memferry.parquet.launch import obstacle
 from memferry.parquet.sources import Source
 from memferry.sizes import Size, parse_size
 
@@ -31,9 +31,10 @@ from memferry.sizes import Size, parse_size
 class Loader:
     """Batches from Parquet files, as dicts of arrays on a device. A thread reads ahead, within `max_bytes`.
 
-    `source`, `filters`, `filesystem` and `trusted` are as in `read_parquet`. `columns` is a list of names, or a dict
-    from an array's name to a column, a list of them to stack, or a `Feature`. `fill` stands for nulls: one value, or a
-    dict by column or array. `batch_size` is for each rank. `transform` runs on each batch in the loop's own thread.
+    `source`, `filters`, `filesystem` and `trusted` are as in `read_parquet`. `columns` is a list of names, or
+    a dict from an array's name to a column, a list of them to stack, or a `Feature`. `fill` stands for nulls:
+    one value, or a dict by column or array. `batch_size` is for each rank. `transform` runs on each batch, in
+    the loop's own thread.
 
     A batch is ready on the stream that is current when the loop takes it, and is never overwritten.
     """
@@ -88,7 +89,8 @@ class Loader:
         self._identity = state.identity_of(dataset, self._plan)  # now, so that saving never needs the files
         self._window_rows = self._budget.window_rows
         self._tally = Tally(("read", "batch", TRAINING))
-        self._move_to(0, 0, is_restored=False)
+        self._epoch, self._delivered, self._is_restored = 0, 0, False
+        self._turn = object()
 
     def __repr__(self) -> str:
         return f"<Loader of {len(self):,} batches on {self.device}, rank {self.rank} of {self.world_size}>"
@@ -146,8 +148,8 @@ class Loader:
         if self._plan.shuffle:
             if window_rows > self._budget.most_window_rows:
                 raise ValueError(
-                    f"the state was shuffled in windows of {window_rows:,} rows, and this loader has room for "
-                    f"{self._budget.most_window_rows:,}; raise max_bytes"
+                    f"the state was shuffled in windows of {window_rows:,} rows, and this loader has room "
+                    f"for {self._budget.most_window_rows:,}; raise max_bytes"
                 )
             self._window_rows = window_rows
         self._move_to(epoch, delivered, is_restored=True)
@@ -192,7 +194,7 @@ class Loader:
     ) -> Generator[deque[Slab], None, None]:
         """In the background: the slabs that each window completes."""
         workshop = maker
-        if self.device.kind != "cpu" and (reason := obstacle(self.device)):
+        if self.device.kind != "cpu" and (reason := obstacle_on(self.device)):
             report_slow_path(f"batches are put together on the host: {reason}", warn=True)
             workshop = Maker(None, discovery.device("cpu").companion("loader"))
         share = self._plan.share(self.rank)

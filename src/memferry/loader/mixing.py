@@ -1,3 +1,4 @@
+# mypy: no-warn-return-any, allow-untyped-decorators
 """The shuffles and the hashes.
 
 Saved states and trained embeddings depend on every bit of these, so they use no library's and never change.
@@ -42,7 +43,7 @@ def bits_for(count: int) -> int:
 
 
 def permute(index: int, count: int, bits: int, key: int) -> int:
-    """Where a keyed shuffle of `count` things puts one: a Feistel network, repeated until it lands in range."""
+    """Where a shuffle of `count` things puts one: a Feistel network, repeated until it lands in range."""
     low_bits = cython.declare(cython.int, bits // 2)
     low_mask = cython.declare(uint64_t, (ONE << low_bits) - 1)
     high_mask = cython.declare(uint64_t, (ONE << (bits - low_bits)) - 1)
@@ -70,7 +71,7 @@ def permuted_into(count: int, key: int, start: int, stop: int) -> Any:
 def spread_order(count: int, key: int) -> Any:
     """A random order of `count` things, any stretch of which is drawn evenly from their whole range.
 
-    It alternates between two halves, within each between its halves, and so on. The key picks which goes first.
+    It alternates between two halves, within each between its halves, and so on. The key picks the first.
     """
     result = np.empty(count, np.int64)
     order = cython.declare(int64_t[::1], result)

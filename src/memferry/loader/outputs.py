@@ -69,13 +69,19 @@ def bounds_of(dtype: DType) -> tuple[int, int]:
 
 def resolve(dataset: Dataset, columns: Columns, fill: Any, id_dtype: DType) -> list[Output]:
     if isinstance(columns, Mapping):
-        features = {name: made if isinstance(made, Feature) else Feature(made) for name, made in columns.items()}
+        features = {
+            name: made if isinstance(made, Feature) else Feature(made) for name, made in columns.items()
+        }
     else:
         features = {field.name: Feature(field.name) for field in dataset.fields(columns)}
     if not features:
         raise ValueError("columns is empty, so a batch would hold nothing")
-    names = {name: [made.names] if isinstance(made.names, str) else made.names for name, made in features.items()}
-    fields = {field.name: field for field in dataset.fields([each for some in names.values() for each in some])}
+    names = {
+        name: [made.names] if isinstance(made.names, str) else made.names for name, made in features.items()
+    }
+    fields = {
+        field.name: field for field in dataset.fields([each for some in names.values() for each in some])
+    }
     if isinstance(fill, Mapping):
         dataset.fields([name for name in fill if name not in features])
     return [
@@ -92,7 +98,9 @@ def _output(name: str, feature: Feature, fields: list[Any], fill: Any, id_dtype:
     dtype = feature.dtype or (np.result_type(*held_as) if categories is None else id_dtype)
     if feature.dtype is None and is_float(dtype) and not any(map(is_float, held_as)):
         raise TypeError(f"no integer type holds all the columns of {name!r}; give its Feature a dtype")
-    if categories is not None and (is_float(dtype) or not all(_holds(dtype, end) for end in categories.bounds)):
+    if categories is not None and (
+        is_float(dtype) or not all(_holds(dtype, end) for end in categories.bounds)
+    ):
         raise ValueError(f"the ids of {name!r} go up to {categories.bounds[1]:,}, which {dtype} cannot hold")
     buckets = 0
     if feature.vocabulary is None and feature.hash_buckets and not is_text(kinds[0]):
@@ -158,7 +166,7 @@ def _categories(feature: Feature, fields: list[Any], kinds: list[Any]) -> Catego
 def _fill(
     output: str, feature: Feature, column: str, general: Any, dtype: DType, categories: Categories | None
 ) -> tuple[Any, str]:
-    """The narrowest one that is given. One value for the whole loader need not suit columns that have no nulls."""
+    """The narrowest one that is given. One for the whole loader need not suit columns with no nulls."""
     fill, is_specific = feature.fill, feature.fill is not None or isinstance(general, Mapping)
     if fill is None:
         fill = general.get(column, general.get(output)) if isinstance(general, Mapping) else general

@@ -9,7 +9,7 @@ import numpy as np
 from memferry.arrays.array import Array
 from memferry.arrays.create import empty
 from memferry.arrays.dtypes import DType
-from memferry.backends.device import Stream
+from memferry.backends.device import Device, Stream
 from memferry.loader.kernels import loops, records
 from memferry.loader.outputs import Form, Input, Output, bounds_of, is_float
 from memferry.loader.plan import Window
@@ -24,6 +24,18 @@ KERNELS = {
 }
 RUN_DTYPE = np.dtype(np.int64)
 _CELLS_TO_A_THREAD = 1 << 20
+
+
+def obstacle_on(gpu: Device) -> str | None:
+    """Why a GPU cannot run the kernels. If it can, they are loaded now."""
+    if reason := obstacle(gpu):
+        return reason
+    try:
+        for kernel in KERNELS.values():
+            kernel.load(gpu)
+    except (RuntimeError, ImportError, OSError) as error:
+        return f"the kernels cannot be built for {gpu.model}: {error}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,9 @@ class Placer:
             return None
         (source,), (lists,) = output.inputs, columns
         is_fixed = lists.offsets is None
-        pad = _fill_bits(output, source, needed=lists.null_count > 0, may_be_nan=is_fixed and lists.null_count > 0)
+        pad = _fill_bits(
+            output, source, needed=lists.null_count > 0, may_be_nan=is_fixed and lists.null_count > 0
+        )
         values, size = self._elements(output, lists.children[0]), output.dtype.itemsize
         if output.form is Form.RAGGED:
             assert lists.offsets is not None
@@ -86,7 +100,9 @@ class Placer:
     def number_runs(self, batches: np.ndarray[Any, Any], offset_dtype: DType) -> np.ndarray[Any, Any]:
         """Write the offsets for a table of batches, and return it with their totals. This blocks."""
         table = self._upload(batches)
-        self._launch("number_runs", len(batches), _most_rows(batches), len(batches), (table.ptr, offset_dtype.itemsize))
+        self._launch(
+            "number_runs", len(batches), _most_rows(batches), len(batches), (table.ptr, offset_dtype.itemsize)
+        )
         return np.array(to_host(table))
 
     def copy_runs(self, batches: np.ndarray[Any, Any], offset_dtype: DType, dtype: DType) -> None:
@@ -102,8 +118,8 @@ class Placer:
         for table, (_, output) in zip(to_host([table for table, _ in checks]), checks, strict=True):
             for index in np.flatnonzero(table[fault : words * len(output.inputs) : words]):
                 raise ValueError(
-                    f"column {output.inputs[index].name!r} has a value that {output.dtype} cannot hold exactly; "
-                    f"give {output.name!r} another dtype"
+                    f"column {output.inputs[index].name!r} has a value that {output.dtype} cannot hold "
+                    f"exactly; give {output.name!r} another dtype"
                 )
 
     def _elements(self, output: Output, elements: Column) -> Array:
@@ -146,14 +162,18 @@ class Placer:
         array: Array = to_device(np.asarray(table, np.int64), stream=self._stream)
         return array
 
-    def _launch(self, name: str, items: int, cells_each: int, programs: int, arguments: Sequence[int]) -> None:
+    def _launch(
+        self, name: str, items: int, cells_each: int, programs: int, arguments: Sequence[int]
+    ) -> None:
         """As so many programs or, on the CPU, as loops over the rows or batches."""
         if self._has_kernels:
             KERNELS[name].launch(self._stream, (programs,), *arguments)
             return
         self._stream.synchronize()
         loop, step = getattr(loops, name), -(-_CELLS_TO_A_THREAD // max(cells_each, 1))
-        in_parallel(lambda at: loop(at, min(at + step, items), *arguments), range(0, items, step), remote=False)
+        in_parallel(
+            lambda at: loop(at, min(at + step, items), *arguments), range(0, items, step), remote=False
+        )
 
 
 def _blocks(count: int) -> int:
@@ -174,7 +194,9 @@ def _kind(dtype: DType) -> int:
     return {"i": records.SIGNED, "f": records.FLOAT}.get(dtype.kind, records.UNSIGNED)
 
 
-def _record(values: int, validity: int, dtype: DType, converts: bool, fill: int, bias: int = 0) -> tuple[int, ...]:
+def _record(
+    values: int, validity: int, dtype: DType, converts: bool, fill: int, bias: int = 0
+) -> tuple[int, ...]:
     return values, validity, _kind(dtype), 0 if dtype.kind == "b" else dtype.itemsize, converts, fill, bias, 0
 
 

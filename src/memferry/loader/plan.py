@@ -1,7 +1,7 @@
 """Which rows each rank reads in an epoch, and how they fall into batches. Integers only.
 
-The row groups are laid end to end in the epoch's order, and each rank takes one stretch: its share. A share is
-read a window at a time, and the rows of a window are shuffled among themselves.
+The row groups are laid end to end in the epoch's order, and each rank takes one stretch: its share. A share
+is read a window at a time, and the rows of a window are shuffled among themselves.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _GROUP_ORDER, _CUT, _WINDOW = range(3)  # what a key is for
 
 
 class Piece(NamedTuple):
-    """Rows [start, stop) of a row group. With a key they are counted in a shuffle of it, to draw on all of it."""
+    """Rows [start, stop) of a row group or, with a key, of a shuffle of it, so as to draw on all of it."""
 
     group: int
     start: int

@@ -69,9 +69,9 @@ class Prefetcher:
         if name in _FORWARDED:
             return getattr(self.source, name)
         if name == "set_epoch":
-            holders = [self.source, *[getattr(self.source, each, None) for each in _FORWARDED]]
-            for holder in filter(lambda holder: hasattr(holder, name), holders):
-                return holder.set_epoch
+            for holder in [self.source, *[getattr(self.source, each, None) for each in _FORWARDED]]:
+                if hasattr(holder, name):
+                    return getattr(holder, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __iter__(self) -> Iterator[Any]:
@@ -133,20 +133,21 @@ class _Pass:
         self.fetched = self.delivered = 0
         self.state = self._snapshot()
         torch = sys.modules.get("torch")
-        self._has_torch = device.kind == "cuda" and torch is not None and torch.cuda.is_available()
-        self._streams = framework_named(framework or ("torch" if self._has_torch else None))
+        has_torch = device.kind == "cuda" and torch is not None and torch.cuda.is_available()
+        self._streams = framework_named(framework or ("torch" if has_torch else None))
         self._loop_stream = self._streams.current_stream(device)
-        # On the loop's stream, a copy from a pinned tensor would queue behind the steps that it should overlap.
-        self._own_stream = device.companion("prefetch") if self._has_torch else None
-        if self._own_stream is not None:
-            self._own_stream.wait(self._loop_stream)
+        self._on_own_stream = None
+        # On the loop's stream, a copy from a pinned tensor would queue behind the steps that should hide it.
+        if has_torch:
+            (own := device.companion("prefetch")).wait(self._loop_stream)
+            self._on_own_stream = framework_named("torch").allocating_on(own)
 
     def mark(self) -> Event | None:
         return self._streams.current_stream(self._device).record() if self._device.kind == "cuda" else None
 
     def copies(self, ahead: ReadAhead) -> Generator[tuple[Any, Any], None, None]:
         batches = self._batches.pop()  # so that the source lets go of its workers when this thread ends
-        with framework_named("torch").allocating_on(self._own_stream) if self._has_torch else nullcontext():
+        with self._on_own_stream or nullcontext():
             while True:
                 ahead.await_room()
                 ahead.enter("source")

@@ -35,7 +35,12 @@ class Reader:
         columns = self._made_on_host([each for each in inputs if each.on_host], selection, stream)
         if plain := [each for each in inputs if not each.on_host]:
             table = read_selection(
-                self.dataset, selection, _fields(plain), stream, trusted=self.trusted, scratch_bytes=scratch_bytes
+                self.dataset,
+                selection,
+                _fields(plain),
+                stream,
+                trusted=self.trusted,
+                scratch_bytes=scratch_bytes,
             )
             columns |= {each: table[each.name] for each in plain}
         return columns

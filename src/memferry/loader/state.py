@@ -38,7 +38,9 @@ def counts_in(state: Any, identity: dict[str, Any], batch_count: int) -> list[in
         raise ValueError(f"the state lacks {missing}")
     for name, own in identity.items():
         if state[name] != own and name == "dataset":
-            raise ValueError("the state was saved with another data set: its files or its filters have changed")
+            raise ValueError(
+                "the state was saved with another data set: its files or its filters have changed"
+            )
         if state[name] != own:
             raise ValueError(f"the state was saved with {name}={state[name]!r}, and this loader has {own!r}")
     counts = [whole_number(f"the state's {name}", state[name], least) for name, least in _COUNTS.items()]

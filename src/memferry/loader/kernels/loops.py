@@ -1,4 +1,5 @@
-"""The kernels for the CPU device, described in programs.py. Each call does the rows or batches [first, last)."""
+# mypy: no-warn-return-any
+"""The kernels of programs.py, for the CPU device. Each call does the rows or batches [first, last)."""
 
 from typing import Any
 
@@ -188,7 +189,11 @@ def copy_runs(first: int, last: int, batches: int, offset_size: int, size: int, 
             batch = cython.cast(cython.pointer[Batch], batches) + index
             for row in range(batch.rows):
                 start, end = _load(batch.runs, 2 * row, 8), _load(batch.runs, 2 * row + 1, 8)
-                _copy(batch.values + _load(batch.offsets, row, offset_size) * size, start * size, (end - start) * size)
+                _copy(
+                    batch.values + _load(batch.offsets, row, offset_size) * size,
+                    start * size,
+                    (end - start) * size,
+                )
 
 
 def _copy(target: int, source: int, nbytes: int) -> None:

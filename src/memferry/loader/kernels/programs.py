@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """The Triton kernels. Types are told at run time, so each is compiled once for all tables.
 
 A row's *place* is its slab in the upper half and its row within that slab in the lower; -1 if it is left out.
@@ -12,7 +12,9 @@ from memferry.loader.kernels import records
 BLOCK, RUN_ROWS = tl.constexpr(records.BLOCK), tl.constexpr(records.RUN_ROWS)
 SIGNED, UNSIGNED = tl.constexpr(records.SIGNED), tl.constexpr(records.UNSIGNED)
 FLOAT, BRAIN_FLOAT = tl.constexpr(records.FLOAT), tl.constexpr(records.BRAIN_FLOAT)
-VALUES, VALIDITY, KIND, SIZE, CONVERTS, FILL, BIAS, FAULT = map(tl.constexpr, range(len(records.COLUMN_FIELDS)))
+VALUES, VALIDITY, KIND, SIZE, CONVERTS, FILL, BIAS, FAULT = map(
+    tl.constexpr, range(len(records.COLUMN_FIELDS))
+)
 RUNS, ROWS, OFFSETS, TOTAL, TARGET = map(tl.constexpr, range(len(records.BATCH_FIELDS)))
 COLUMN_WORDS, BATCH_WORDS = tl.constexpr(len(records.COLUMN_FIELDS)), tl.constexpr(len(records.BATCH_FIELDS))
 
@@ -79,19 +81,21 @@ def _permute(index, count, key):
 
 @triton.jit
 def place_rows(places, rows, key, shift, limit, slab_rows):
-    """Shuffle `rows` by `key`, unless it is negative. Those that `shift` takes out of [0, limit) are left out."""
+    """Shuffle by `key`, unless it is negative. Rows that `shift` takes out of [0, limit) are left out."""
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     position = row
     if key >= 0:
         position = _permute(row.to(tl.uint64), rows.to(tl.uint64), key.to(tl.uint64)).to(tl.int64)
     position += shift
     place = (position // slab_rows << 32) | position % slab_rows
-    tl.store(_at(places, tl.int64) + row, tl.where((position >= 0) & (position < limit), place, -1), row < rows)
+    tl.store(
+        _at(places, tl.int64) + row, tl.where((position >= 0) & (position < limit), place, -1), row < rows
+    )
 
 
 @triton.jit
 def _cells(width, rows, places, slabs, size):
-    """This program's cells, in the order that they are written: row, column, the target row's address, and liveness.
+    """This program's cells in the order of writing: row, column, the target row's address, and liveness.
 
     Neighbouring lanes read different columns, but each sector that they fetch serves the next rows from L1.
     """
@@ -143,7 +147,7 @@ def _convert(bits, record, own_size, live, kind, size, low, high, buckets):
 
 @triton.jit
 def place_cells(columns, width, rows, places, slabs, kind, size, low, high, buckets, converts):
-    """Write `width` columns as rows of one type. With no `places`, the rows keep their order in a single slab."""
+    """Write `width` columns as rows of one type. With no `places`, they go in order into one slab."""
     row, column, address, live = _cells(width, rows, places, slabs, size)
     record = _at(columns, tl.int64) + column * COLUMN_WORDS
     values, validity = tl.load(record + VALUES), tl.load(record + VALIDITY)
@@ -153,7 +157,9 @@ def place_cells(columns, width, rows, places, slabs, kind, size, low, high, buck
         own_size = tl.load(record + SIZE)
         bits = _load(values, row, own_size, live) | _load_bit(values, row, live & (own_size == 0))
         changes = live & ~is_null & (tl.load(record + CONVERTS) != 0)
-        bits = tl.where(changes, _convert(bits, record, own_size, changes, kind, size, low, high, buckets), bits)
+        bits = tl.where(
+            changes, _convert(bits, record, own_size, changes, kind, size, low, high, buckets), bits
+        )
     else:
         bits = _load(values, row, size, live)
     _store(address, column, size, tl.where(is_null, tl.load(record + FILL, is_null, other=0), bits), live)

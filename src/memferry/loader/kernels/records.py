@@ -3,7 +3,7 @@
 # A column of numbers. `size` is in bytes, and 0 for bits. `fill` has the target's bits. `bias` is added to a
 # converted integer. `fault` is set if the target cannot hold a value.
 COLUMN_FIELDS = ("values", "validity", "kind", "size", "converts", "fill", "bias", "fault")
-# A batch of a list column. `runs` has each row's first and last element, as addresses divided by the item size.
+# A batch of a list column. `runs` has each row's start and end, as addresses divided by the item size.
 BATCH_FIELDS = ("runs", "rows", "offsets", "total", "values")
 
 SIGNED, UNSIGNED, FLOAT, BRAIN_FLOAT = range(4)
