@@ -235,8 +235,8 @@ def test_the_shuffled_order_never_changes(load):
     options = {"shuffle": True, "seed": 42, "rank": 1, "world_size": 2}
     batches = load({"id": np.arange(1501)}, 8, row_group_size=40, **options)
     assert [batches[0]["id"].tolist(), batches[-1]["id"].tolist()] == [
-        [1262, 136, 954, 766, 774, 335, 791, 157],
-        [209, 1350, 1142, 1157, 81, 221],
+        [81, 115, 733, 745, 753, 295, 1450, 896],
+        [169, 1310, 1102, 1117, 41, 181],
     ]
 
 

@@ -85,7 +85,7 @@ def spread_order(count: int, key: int) -> Any:
             if (mix(key + (start << 32) + size) ^ turn) & 1:
                 start += size - half
             size, turn = half, turn >> 1
-        order[index] = (start + mix(key) % count) % count
+        order[index] = start
     return result
 
 
