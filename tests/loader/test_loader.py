@@ -14,7 +14,7 @@ from loader_support import background_threads, flat, ids_of, numbered, on_host, 
 from support import MiB, eventually, run_python
 
 import memferry as mf
-from memferry.loader import loader as loader_module
+from memferry.loader import budget, feed
 from memferry.loader.reading import Reader
 from memferry.testing import paused
 
@@ -171,6 +171,18 @@ def test_memory_stays_within_the_budget_and_flat(device, large, max_bytes, batch
         eventually(lambda: used_bytes(device) == 0)
 
 
+def test_the_default_budget_suits_a_small_device(cpu, large):
+    mf.configure(cpu_capacity="16MiB")
+    mf.set_resource(mf.DeviceMemory(cpu))
+    assert sum(len(batch["id"]) for batch in mf.Loader(large, 500, shuffle=True)) == 100_000
+
+
+def test_windows_that_are_recycled_go_back_at_the_end(device, large, monkeypatch):
+    monkeypatch.setattr(budget, "SMALLEST_RECYCLED_BYTES", 0)
+    assert flat(ids_of(mf.Loader(large, 5000, framework=None))) == list(range(100_000))
+    eventually(lambda: used_bytes(device) == 0)
+
+
 def test_a_row_group_beyond_the_budget_is_read_in_parts(device, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "memferry"):
         loader = mf.Loader(
@@ -216,7 +228,7 @@ def test_the_first_batch_does_not_wait_for_the_training_stream(device, small):
 
 def test_a_gpu_with_no_kernels_gets_batches_from_the_host(gpu, small, monkeypatch):
     expected = [on_host(batch) for batch in mf.Loader(small, 7, shuffle=True)]
-    monkeypatch.setattr(loader_module, "obstacle_on", lambda device: "Triton is not installed")
+    monkeypatch.setattr(feed, "obstacle_on", lambda device: "Triton is not installed")
     batches = list(mf.Loader(small, 7, shuffle=True))
     assert all(batch["id"].is_cuda for batch in batches)
     np.testing.assert_equal(on_host(batches), expected)

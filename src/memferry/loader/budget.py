@@ -11,9 +11,9 @@ from memferry.loader.plan import Plan
 from memferry.parquet.file import RowGroup
 from memferry.sizes import GiB, KiB, MiB, format_size
 
-# Not a share of the device, or the order of the rows would depend on the machine.
-USUAL_BYTES, LARGEST_DEFAULT_BYTES = 6 * GiB, 16 * GiB
-SCRATCH_SHARE = 4  # one part in so many is for decoding
+USUAL_BYTES, LARGEST_DEFAULT_BYTES = 8 * GiB, 16 * GiB
+SCRATCH_SHARE, MOST_SCRATCH_BYTES = 4, 1536 * MiB  # one part in so many is for decoding
+SMALLEST_RECYCLED_BYTES = 128 * MiB  # the default pool keeps smaller windows itself
 # A slab is one allocation for several small batches, which then cost the training thread a view each.
 SLAB_BYTES, SLAB_BATCHES = 16 * MiB, 256
 # At the seams of two windows, and the one that the training loop still holds.
@@ -29,6 +29,7 @@ class Budget:
     most_window_rows: int  # that the bytes allow, for a saved state that was shuffled in larger windows
     slab_rows: int
     scratch_bytes: int
+    recycled_bytes: int  # what one read leaves for the next
 
 
 class _Costs:
@@ -46,7 +47,9 @@ class _Costs:
         return int(np.interp(nbytes + 0.5, self._bytes, self._rows))
 
 
-def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: list[Output]) -> Budget:
+def divide(
+    max_bytes: int | None, device_bytes: int, plan: Plan, groups: list[RowGroup], outputs: list[Output]
+) -> Budget:
     read = np.full(len(groups), float(PLACE_BYTES))
     made = [_row_bytes(output, groups, read) for output in outputs]
     widest = max(float(np.max(each)) for each in made)
@@ -62,7 +65,7 @@ def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: l
 
     least_bytes = needed(-(-batch_rows // 4))
     if max_bytes is None:
-        max_bytes = max(USUAL_BYTES, min(needed(4 * group_rows), LARGEST_DEFAULT_BYTES), needed(batch_rows))
+        max_bytes = max(_default_bytes(needed(4 * group_rows), device_bytes, plan), needed(batch_rows))
     if max_bytes < least_bytes:
         raise ValueError(
             f"max_bytes is {max_bytes:,}, but reading and holding batches of {batch_rows:,} rows "
@@ -71,7 +74,7 @@ def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: l
         )
     mixed = min(max(len(groups) // 8, FEWEST_MIXED), MOST_MIXED)
     wanted_rows = max(int(np.sort(plan.group_rows)[-mixed:].sum()), 4 * batch_rows)
-    scratch_bytes = max_bytes // SCRATCH_SHARE
+    scratch_bytes = min(max_bytes // SCRATCH_SHARE, MOST_SCRATCH_BYTES)
     within_share = batches.rows_within(max_bytes // (16 * SPARE_SLABS))
     slab_batches = min(int(SLAB_BYTES / max(widest, 1)), within_share, wanted_rows // 4) // plan.batch_size
     slab_rows = plan.batch_size * max(1, min(slab_batches, SLAB_BATCHES))
@@ -83,7 +86,17 @@ def divide(max_bytes: int | None, plan: Plan, groups: list[RowGroup], outputs: l
             f"is decoded once for each {most_rows:,}; raise max_bytes, or write smaller row groups",
             warn=True,
         )
-    return Budget(min(wanted_rows, most_rows, plan.largest_share), most_rows, slab_rows, scratch_bytes)
+    window_rows = min(wanted_rows, most_rows, plan.largest_share)
+    read_bytes = _Costs(read, plan.group_rows).of(window_rows)
+    recycled_bytes = read_bytes + scratch_bytes if read_bytes >= SMALLEST_RECYCLED_BYTES else 0
+    return Budget(window_rows, most_rows, slab_rows, scratch_bytes, recycled_bytes)
+
+
+def _default_bytes(wanted_bytes: int, device_bytes: int, plan: Plan) -> int:
+    """The budget bears on the order. So a device's share is rounded, and ranks do not go by their devices."""
+    nbytes = min(max(wanted_bytes, USUAL_BYTES), LARGEST_DEFAULT_BYTES)
+    quarter_bytes = 1 << (device_bytes // 4).bit_length() >> 1
+    return nbytes if plan.world_size > 1 else min(nbytes, quarter_bytes)
 
 
 def _row_bytes(output: Output, groups: list[RowGroup], read: np.ndarray[Any, Any]) -> Any:

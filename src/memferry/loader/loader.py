@@ -2,26 +2,21 @@
 
 import sys
 import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from memferry.backends import discovery
-from memferry.errors import report_slow_path
 from memferry.loader import budget, outputs, state
-from memferry.loader.ahead import TRAINING, ReadAhead
-from memferry.loader.assembly import Assembler
+from memferry.loader.ahead import TRAINING
 from memferry.loader.checks import check_transform, whole_number
+from memferry.loader.feed import Feed
 from memferry.loader.frameworks import framework_named
-from memferry.loader.placing import obstacle_on
 from memferry.loader.plan import Plan
 from memferry.loader.ranks import find_device, find_rank
 from memferry.loader.reading import Reader
-from memferry.loader.slabs import Maker, Slab
 from memferry.loader.waits import FeedStats, Tally
 from memferry.parquet.dataset import Dataset
 from memferry.parquet.sources import Source
@@ -69,10 +64,10 @@ class Loader:
         framework_named(framework).check(np.dtype(np.uint8), self.device)
         allowed_bytes = None if max_bytes is None else parse_size(max_bytes, self.device.total_bytes)
         is_narrow = framework == "jax" and not sys.modules["jax"].config.jax_enable_x64
-        self._index_dtype = np.dtype(np.int32 if is_narrow else np.int64)
+        index_dtype = np.dtype(np.int32 if is_narrow else np.int64)
 
         dataset = Dataset(source, filters=filters, filesystem=filesystem)
-        made = outputs.resolve(dataset, columns, fill, self._index_dtype)
+        made = outputs.resolve(dataset, columns, fill, index_dtype)
         for output in made:
             self._check_type(output)
         survivors = np.array(dataset.surviving_rows(), np.int64)
@@ -84,10 +79,10 @@ class Loader:
         self._plan = Plan(group_rows, self.batch_size, self.world_size, bool(drop_last), bool(shuffle), seed)
         if not self._plan.batch_count:
             warnings.warn(f"drop_last drops all {self._plan.rows:,} rows: no batch is full", stacklevel=2)
-        self._reader = Reader(dataset, groups, group_rows, made, trusted)
-        self._budget = budget.divide(allowed_bytes, self._plan, groups, made)
+        reader = Reader(dataset, groups, group_rows, made, trusted)
+        room = budget.divide(allowed_bytes, self.device.total_bytes, self._plan, groups, made)
+        self._feed = Feed(self._plan, self.rank, reader, room, self.device, framework, index_dtype)
         self._identity = state.identity_of(dataset, self._plan)  # now, so that saving never needs the files
-        self._window_rows = self._budget.window_rows
         self._tally = Tally(("read", "batch", TRAINING))
         self._epoch, self._delivered, self._is_restored = 0, 0, False
         self._turn = object()
@@ -105,7 +100,7 @@ class Loader:
             self._epoch, self._delivered = self._epoch + 1, 0
         epoch, index, turn = self._epoch, self._delivered if self._is_restored else 0, self._turn
         transform, tally = self._transform, self._tally
-        with closing(self._batches(epoch, index)) as batches:
+        with closing(self._feed.batches(epoch, index, tally)) as batches:
             for batch in batches:
                 if transform is not None:
                     batch = transform(batch)
@@ -139,19 +134,24 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch. It is small, JSON-able and the same on every rank."""
-        position = {"window_rows": self._window_rows, "epoch": self._epoch, "batches": self._delivered}
+        position = {
+            "window_rows": self._feed.budget.window_rows,
+            "epoch": self._epoch,
+            "batches": self._delivered,
+        }
         return self._identity | position
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position. Raises ValueError if the order would differ."""
         epoch, delivered, window_rows = state.counts_in(saved, self._identity, len(self))
+        room = self._feed.budget
         if self._plan.shuffle:
-            if window_rows > self._budget.most_window_rows:
+            if window_rows > room.most_window_rows:
                 raise ValueError(
                     f"the state was shuffled in windows of {window_rows:,} rows, and this loader has room "
-                    f"for {self._budget.most_window_rows:,}; raise max_bytes"
+                    f"for {room.most_window_rows:,}; raise max_bytes"
                 )
-            self._window_rows = window_rows
+            self._feed = replace(self._feed, budget=replace(room, window_rows=window_rows))
         self._move_to(epoch, delivered, is_restored=True)
 
     def stats(self) -> FeedStats:
@@ -167,55 +167,3 @@ class Loader:
             framework_named(self._framework).check(output.dtype, self.device)
         except TypeError as error:
             raise TypeError(f"{output.name!r}: {error}; mf.Feature(..., dtype=) converts it") from error
-
-    def _batches(self, epoch: int, index: int) -> Generator[dict[str, Any], None, None]:
-        device = self.device
-        maker = Maker(self._framework, device.companion("loader"))
-        current_stream = maker.framework.current_stream
-        produce = partial(self._slabs, maker, epoch, index, self._window_rows)
-        # A CPU device's batches are used by the CPU, so there the loop is never ahead of its device.
-        mark = (lambda: None) if device.kind == "cpu" else (lambda: current_stream(device).record())
-        slabs: deque[Slab] = deque()
-        try:
-            with closing(ReadAhead(produce, device, 1, self._tally).items(mark)) as windows:
-                for slabs in windows:
-                    while slabs:
-                        slab, consumer = slabs.popleft(), current_stream(device)
-                        maker.hand_over(slab, consumer, first=True)
-                        for batch in maker.batches(slab):
-                            if (stream := current_stream(device)) is not consumer and stream != consumer:
-                                maker.hand_over(slab, consumer := stream, first=False)
-                            yield batch
-        finally:
-            slabs.clear()  # an error's traceback would keep them
-
-    def _slabs(
-        self, maker: Maker, epoch: int, index: int, window_rows: int, ahead: ReadAhead
-    ) -> Generator[deque[Slab], None, None]:
-        """In the background: the slabs that each window completes."""
-        workshop = maker
-        if self.device.kind != "cpu" and (reason := obstacle_on(self.device)):
-            report_slow_path(f"batches are put together on the host: {reason}", warn=True)
-            workshop = Maker(None, discovery.device("cpu").companion("loader"))
-        share = self._plan.share(self.rank)
-        position = share.start_of(index)
-        if position == share.end:
-            return
-        made, slab_rows = self._reader.outputs, self._budget.slab_rows
-        assembler = Assembler(made, self._index_dtype, share, position, slab_rows, workshop)
-        has_room = False
-        for window in self._plan.windows(share, epoch, position, window_rows):
-            ahead.enter("read")
-            columns = self._reader.read(window.pieces, workshop.stream, self._budget.scratch_bytes)
-            if not has_room:
-                ahead.await_room()
-            ahead.enter("batch")
-            slabs = assembler.add(window, columns)
-            del columns
-            if workshop is not maker:
-                maker.take_over(slabs)
-            has_room = not slabs
-            if slabs:
-                # Only the loop may hold them, so that it frees each as it goes.
-                handed, slabs = deque(slabs), []
-                yield handed

@@ -1,6 +1,6 @@
 """Slabs: one or more whole batches, with an allocation for each of their arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -50,7 +50,7 @@ class Maker:
         strides = row_major_strides(shape, dtype.itemsize)
         return Part(self.framework.allocate(shape, strides, dtype, self.stream), sizes)
 
-    def take_over(self, slabs: list[Slab]) -> None:
+    def take_over(self, slabs: Iterable[Slab]) -> None:
         """Move slabs that were filled on another device."""
         parts = [part for slab in slabs for part in slab.all_parts()]
         with self.allocating():

@@ -101,8 +101,10 @@ def images(torch: Any, device: mf.Device, largest_bytes: int) -> Iterator[Row]:
         for name, source in sources.items()
     }
     ways["resident"] = partial(iter, epoch([tensor.to(device.name) for tensor in tensors]))
-    ways["plain"] = lambda: (tensor.to(device.name) for tensor in epoch(tensors))
-    times = race({name: Contender(train, batches, repeats=steps) for name, batches in ways.items()}, 2)
+    times = race({name: Contender(train, batches, repeats=steps) for name, batches in ways.items()}, 4)
+    # Apart from the others: it lets the device cool down, which would favour whatever came next.
+    plain = Contender(train, lambda: (tensor.to(device.name) for tensor in tensors), repeats=len(tensors))
+    times |= race({"plain": plain})
     case, target = (
         f"A step on {format_size(arrays[0].nbytes)} of images",
         None if device.kind == "cpu" else 1 / 1.03,
