@@ -13,9 +13,9 @@ import pyarrow as pa
 from memferry.arrays.dtypes import DType
 from memferry.loader.categories import Categories, is_text
 from memferry.loader.features import Feature
-from memferry.parquet.column import dtype_of, storage_of
+from memferry.parquet.column import storage_of
 from memferry.parquet.dataset import Dataset
-from memferry.parquet.layout import is_number, is_plain_list
+from memferry.parquet.layout import dtype_of, is_number, is_plain_list
 
 Columns = Iterable[str] | Mapping[str, str | Iterable[str] | Feature] | None
 

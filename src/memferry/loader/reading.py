@@ -65,7 +65,7 @@ class Reader:
         decoded = decode_on_host(self.dataset, selection, _fields(inputs))
         numbers = in_parallel(lambda each: _as_numbers(each, decoded[each.name]), inputs, remote=False)
         results = Results(stream.device)
-        columns = list(upload({str(index): made for index, made in enumerate(numbers)}, results).values())
+        columns = list(upload([{str(index): made for index, made in enumerate(numbers)}], results).values())
         results.hand_over([array for column in columns for array in column.arrays()], stream)
         return dict(zip(inputs, columns, strict=True))
 
