@@ -53,11 +53,13 @@ def test_times_decimals_and_dictionaries_become_numbers(load):
             "day": pa.array([1, 20_000], pa.date32()),
             "at": pa.array([-5, 10**15], pa.timestamp("us")),
             "price": pa.array([Decimal("1.25"), None]),
+            "nothing": pa.nulls(2),
             "code": pa.array([7, 9], pa.int16()).dictionary_encode(),
         }
     )
     assert (batch["day"].tolist(), batch["at"].tolist()) == ([1, 20_000], [-5, 10**15])
     np.testing.assert_array_equal(batch["price"], [1.25, np.nan])
+    assert np.isnan(batch["nothing"]).all()
     assert batch["code"].tolist() == [7, 9]
 
 

@@ -1,23 +1,25 @@
 import json
 import shutil
+from functools import partial
 from itertools import islice
 
+import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from loader_support import flat, ids_of, numbered, on_host
 
 import memferry as mf
 from memferry.loader.reading import Reader
 
 
+def bags(ids):
+    return {"bag": pa.array([[id] * (id % 3) for id in ids], pa.list_(pa.int64()))}
+
+
 @pytest.fixture
 def source(tmp_path):
-    return numbered(
-        tmp_path / "data",
-        [3] * 30,
-        [11, 1],
-        [2] * 30 + [1],
-        extra=lambda ids: {"bag": [[id] * (id % 3) for id in ids]},
-    )
+    return numbered(tmp_path / "data", [3] * 30, [11, 1], [2] * 30 + [1], extra=bags)
 
 
 def restored(make, state):
@@ -50,6 +52,31 @@ def test_a_state_resumes_at_the_exact_batch(device, source, shuffle, options):
         assert resumed.state_dict() == state
         assert (contents(resumed), len(resumed)) == (batches[done:], len(batches))
     assert contents(resumed) == contents(restored(make, after_the_loop)) == following
+
+
+@settings(max_examples=40)
+@given(
+    groups=st.lists(st.integers(1, 90), min_size=3, max_size=8),
+    batch_size=st.integers(2, 25),
+    world_size=st.integers(1, 3),
+    max_bytes=st.integers(12_000, 40_000),
+    shuffle=st.booleans(),
+    done=st.integers(0, 9),
+)
+def test_any_job_sees_each_row_once_across_a_restart(
+    device, tmp_path_factory, groups, batch_size, world_size, max_bytes, shuffle, done
+):
+    source = numbered(tmp_path_factory.mktemp("job"), groups, extra=bags)
+    options = {"world_size": world_size, "max_bytes": max_bytes, "shuffle": shuffle}
+    batches = []
+    for rank in range(world_size):
+        make = partial(mf.Loader, source, batch_size, rank=rank, **options)
+        loader = make()
+        batches += contents(islice(loader, min(done, len(loader))))
+        batches += contents(restored(make, loader.state_dict()))
+    assert len(batches) == world_size * len(loader)
+    assert sorted(flat(ids for ids, _, _ in batches)) == list(range(sum(groups)))
+    assert all(values == flat(bags(ids)["bag"].to_pylist()) for ids, values, _ in batches)
 
 
 def test_resuming_twice_in_a_row(device, source):

@@ -76,10 +76,9 @@ class Placer:
             self._place_numbers(output, columns, places, slabs)
             return None
         (source,), (lists,) = output.inputs, columns
-        is_fixed = lists.offsets is None
-        pad = _fill_bits(
-            output, source, needed=lists.null_count > 0, may_be_nan=is_fixed and lists.null_count > 0
-        )
+        list_size = getattr(storage_of(lists.type), "list_size", 0)
+        # A null list becomes padding, which may be NaN only if no other row is padded.
+        pad = _fill_bits(output, source, needed=lists.null_count > 0, may_be_nan=list_size >= output.width)
         values, size = self._elements(output, lists.children[0]), output.dtype.itemsize
         if output.form is Form.RAGGED:
             assert lists.offsets is not None
@@ -88,10 +87,11 @@ class Placer:
             self._place_cells(edges, RUN_DTYPE, 0, places, slabs)
             return values
         table, rows = self._upload(slabs), places.rows
-        if lists.offsets is None:
-            lengths = 0, 0, storage_of(lists.type).list_size
-        else:
-            lengths = lists.offsets.ptr, lists.offsets.dtype.itemsize, 0
+        lengths = (
+            _address(lists.offsets),
+            0 if lists.offsets is None else lists.offsets.dtype.itemsize,
+            list_size,
+        )
         target = output.width, rows, places.address, table.ptr, size, pad
         arguments = values.ptr, _address(lists.validity), *lengths, *target
         self._launch("place_lists", rows, output.width, _blocks(rows * output.width), arguments)
