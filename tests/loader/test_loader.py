@@ -14,7 +14,7 @@ from loader_support import background_threads, flat, ids_of, numbered, on_host, 
 from support import MiB, eventually, run_python
 
 import memferry as mf
-from memferry.loader import budget, feed
+from memferry.loader import budget, feed, for_jax
 from memferry.loader.reading import Reader
 from memferry.testing import paused
 
@@ -65,6 +65,19 @@ def test_each_framework_gets_its_own_arrays(device, small, framework, batch_size
         ids, (values, offsets) = batch["id"], batch["bag"]
         assert values.tolist() == np.repeat(ids, ids % 8).tolist()
         assert offsets.tolist() == (np.cumsum(ids % 8) - ids % 8).tolist()
+
+
+def test_a_long_epoch_is_split_by_jax_itself(device, small, monkeypatch):
+    columns = {name: mf.Feature(name, dtype="int32") for name in ("id", "bag")}
+    monkeypatch.setattr(for_jax, "FEWEST_BATCHES_TO_SPLIT", 1)
+    split, splits = for_jax.split, []
+    monkeypatch.setattr(for_jax, "split", lambda *arguments: splits.append(1) or split(*arguments))
+    batches, expected = (
+        on_host(list(mf.Loader(small, 7, columns=columns, shuffle=True, framework=framework)))
+        for framework in ("jax", "torch")
+    )
+    np.testing.assert_equal(batches, expected)
+    assert splits
 
 
 def test_jax_is_never_narrowed_silently(cpu, small):

@@ -11,7 +11,7 @@ from memferry.loader.plan import Plan
 from memferry.parquet.file import RowGroup
 from memferry.sizes import GiB, KiB, MiB, format_size
 
-USUAL_BYTES, LARGEST_DEFAULT_BYTES = 8 * GiB, 16 * GiB
+USUAL_BYTES, LARGEST_DEFAULT_BYTES = 6 * GiB, 16 * GiB
 SCRATCH_SHARE, MOST_SCRATCH_BYTES = 4, 1536 * MiB  # one part in so many is for decoding
 SMALLEST_RECYCLED_BYTES = 128 * MiB  # the default pool keeps smaller windows itself
 # A slab is one allocation for several small batches, which then cost the training thread a view each.

@@ -10,6 +10,7 @@ from memferry.arrays.dtypes import DType
 from memferry.backends import discovery
 from memferry.backends.device import Device, Event
 from memferry.errors import report_slow_path
+from memferry.loader import for_jax
 from memferry.loader.ahead import ReadAhead
 from memferry.loader.assembly import Assembler
 from memferry.loader.budget import Budget
@@ -33,8 +34,10 @@ class Feed:
     offset_dtype: DType
 
     def batches(self, epoch: int, first: int, tally: Tally) -> Generator[dict[str, Any], None, None]:
-        device = self.device
-        maker = Maker(self.framework, device.companion("loader"))
+        device, batch_size = self.device, self.plan.batch_size
+        is_long = self.plan.batch_count >= for_jax.FEWEST_BATCHES_TO_SPLIT
+        usual_sizes = [batch_size] * (self.budget.slab_rows // batch_size) if is_long else None
+        maker = Maker(self.framework, device.companion("loader"), usual_sizes)
         current_stream = maker.framework.current_stream
 
         def mark() -> Event | None:

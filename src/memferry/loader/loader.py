@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from memferry.loader import budget, outputs, state
+from memferry.loader import budget, for_jax, outputs, state
 from memferry.loader.ahead import TRAINING
 from memferry.loader.checks import check_transform, whole_number
 from memferry.loader.feed import Feed
@@ -81,6 +81,8 @@ class Loader:
             warnings.warn(f"drop_last drops all {self._plan.rows:,} rows: no batch is full", stacklevel=2)
         reader = Reader(dataset, groups, group_rows, made, trusted)
         room = budget.divide(allowed_bytes, self.device.total_bytes, self._plan, groups, made)
+        if framework == "jax":
+            room = replace(room, slab_rows=min(room.slab_rows, for_jax.MOST_SLAB_BATCHES * self.batch_size))
         self._feed = Feed(self._plan, self.rank, reader, room, self.device, framework, index_dtype)
         self._identity = state.identity_of(dataset, self._plan)  # now, so that saving never needs the files
         self._tally = Tally(("read", "batch", TRAINING))

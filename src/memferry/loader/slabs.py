@@ -9,10 +9,9 @@ from typing import Any
 from memferry.arrays.dtypes import DType
 from memferry.arrays.view import View, row_major_strides
 from memferry.backends.device import Stream
+from memferry.loader import for_jax
 from memferry.loader.frameworks import framework_named
-from memferry.transfer.api import copy, to_device
-
-_JAX_ALIGNMENT = 256  # XLA refuses, or copies, what is less aligned than its own arrays
+from memferry.transfer.api import copy
 
 
 @dataclass
@@ -37,8 +36,9 @@ class Slab:
 class Maker:
     """Makes a framework's arrays on one of our streams, and cuts them into batches."""
 
-    def __init__(self, framework: str | None, stream: Stream) -> None:
-        self._name, self.stream = framework, stream
+    def __init__(self, framework: str | None, stream: Stream, usual_sizes: list[int] | None = None) -> None:
+        """`usual_sizes` are those of a slab that comes so often that JAX should compile its split."""
+        self._name, self.stream, self._usual_sizes = framework, stream, usual_sizes
         # JAX's arrays are immutable, so they are ours until they are cut.
         self.framework = framework_named(None if framework == "jax" else framework)
 
@@ -75,15 +75,11 @@ class Maker:
         whole = part.view.owner
         if len(part.sizes) == 1:
             pieces = [whole]
+        elif self._name == "jax" and part.sizes == self._usual_sizes:
+            return for_jax.split(whole, part.sizes)
         elif self._name == "torch":
             # Ordinary views share a version: changing one batch in place would spoil another's backward pass.
             pieces = whole.unsafe_split_with_sizes(part.sizes)
         else:
             pieces = [whole[start:stop] for start, stop in pairwise(accumulate(part.sizes, initial=0))]
-        return map(_for_jax, pieces) if self._name == "jax" else pieces
-
-
-def _for_jax(array: Any) -> Any:
-    if array.ptr % _JAX_ALIGNMENT:
-        return to_device(array, array.device, framework="jax")
-    return framework_named("jax").finish(array)
+        return map(for_jax.imported, pieces) if self._name == "jax" else pieces

@@ -50,11 +50,13 @@ def _drain(device: mf.Device, batches: Iterable[Any]) -> None:
     device.synchronize()
 
 
-def _passes(log: ClickLog, ways: dict[str, Any]) -> dict[str, float]:
+def _passes(log: ClickLog, ways: dict[str, Any], rounds: int = 0) -> dict[str, float]:
     """Seconds for a whole pass of each, after one in which its rows are checked."""
     for batches in ways.values():
         log.check(batches())
-    return race({name: Contender(partial(_drain, log.device), batches) for name, batches in ways.items()})
+    return race(
+        {name: Contender(partial(_drain, log.device), batches) for name, batches in ways.items()}, rounds
+    )
 
 
 def _frameworks(log: ClickLog, batch_size: int) -> dict[str, Any]:
@@ -82,11 +84,11 @@ def epochs(log: ClickLog) -> Iterator[Row]:
 def small_batches(log: ClickLog) -> Iterator[Row]:
     """The whole pass is timed, so the loop's waits count too."""
     count, case = -(-log.rows // SMALL_BATCH), f"A batch of {SMALL_BATCH:,} in the training thread"
-    for label, seconds in _passes(log, _frameworks(log, SMALL_BATCH)).items():
+    for label, seconds in _passes(log, _frameworks(log, SMALL_BATCH), 2).items():
         yield Row(case + label, "s", seconds / count, "limit", 30e-6, log.target(1))
     apart = log.loader(SMALL_BATCH, columns=None)
     log.check(_stacked(log.torch, batch) for batch in log.loader(LARGE_BATCH, columns=None))
-    seconds = race({"": Contender(partial(_drain, log.device), lambda: apart)})[""]
+    seconds = race({"": Contender(partial(_drain, log.device), lambda: apart)}, 1)[""]
     yield Row(f"{case}, 40 separate tensors", "s", seconds / count, "limit", 30e-6)
 
 
