@@ -36,6 +36,7 @@ _LATE_MODULES = {
     "prefetch": "memferry.loader.prefetch",
     "Table": "memferry.parquet.table",
     "read_parquet": "memferry.parquet.reader",
+    **dict.fromkeys(("inspect", "load", "read", "save", "write"), "memferry.files.api"),
 }
 
 __all__ = [

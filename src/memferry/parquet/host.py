@@ -1,6 +1,6 @@
 """Decoding by pyarrow, on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -48,7 +48,7 @@ def decoding_on_host(
     """Start decoding, and give a few whole columns at a time."""
     metadata: dict[ParquetFile, Any] = {}
     groups = selection.groups
-    masks: Sequence[Any] = selection.masks or [None] * len(groups)
+    masks = selection.masks or list[Any]([None] * len(groups))
     bundles = _bundles(groups, fields, _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES)
     batches = [
         _Batch(group, mask, bundle) for bundle in bundles for group, mask in zip(groups, masks, strict=True)
