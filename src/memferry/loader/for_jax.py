@@ -8,7 +8,7 @@ from memferry.arrays.array import Array
 from memferry.loader.frameworks import framework_named
 from memferry.transfer.api import to_device
 
-# XLA takes about a second to compile a split into this many parts, which only a long epoch repays.
+# XLA takes a second for each array to compile a split into this many parts, which only a long epoch repays.
 MOST_SLAB_BATCHES, FEWEST_BATCHES_TO_SPLIT = 64, 4096
 _ALIGNMENT = 256  # of XLA's own arrays, on which its kernels may rely
 

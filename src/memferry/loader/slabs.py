@@ -69,7 +69,7 @@ class Maker:
             for parts in slab.parts.values()
         ]
         names = list(slab.parts)
-        return (dict(zip(names, batch)) for batch in zip(*values))  # noqa: B905 - `strict` doubles the cost
+        return (dict(zip(names, batch)) for batch in zip(*values))  # noqa: B905 - this runs for every batch
 
     def _cut(self, part: Part) -> Any:
         whole = part.view.owner
