@@ -39,18 +39,18 @@ def check_mutations(folder, name, count):
     path = written(
         folder, {"a": column}, store_schema=False, write_statistics=False, row_group_size=100, **options
     )
-    original, refused = pq.read_table(path), 0
+    original, refusals = pq.read_table(path), []
     for index, mutated in enumerate(mutations(path.read_bytes(), count, len(name))):
         path.write_bytes(mutated)
         try:
             actual = mf.read_parquet(path).to_arrow()
         except mf.FormatError as error:
-            assert str(path) in str(error)
-            refused += 1
+            refusals.append(str(error))
             continue
         try:
             expected = pq.read_table(path)
         except (OSError, ValueError, pa.ArrowException):
             expected = original  # the damage was to something that does not bear on the values
         assert are_equal(actual, expected), f"mutation {index}:\n{actual}\nis not\n{expected}"
-    assert 0 < refused < count
+    assert 0 < len(refusals) < count
+    assert all(str(path) in message for message in refusals)

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from parquet_mutations import ORIGINALS, PLAIN, RANDOM, check_mutations
-from parquet_support import numbers, written
+from parquet_support import numbers, read_like_pyarrow, written
 
 import memferry as mf
 from memferry.parquet.dataset import Dataset
@@ -118,3 +118,10 @@ def test_a_file_that_is_replaced_during_the_read(decoder, tmp_path):
         read_selection(
             dataset, dataset.select(dataset.row_groups), dataset.fields(None), decoder.default_stream
         )
+
+
+def test_statistics_that_deny_the_nulls_are_not_believed(kernels, tmp_path):
+    path = written(tmp_path, {"a": [None] * 37 + [1]}, store_schema=False)
+    with_footer(path, lambda footer: footer.replace(b"\x16\x4a", b"\x16\x00"))
+    assert pq.read_metadata(path).row_group(0).column(0).statistics.null_count == 0
+    assert "statistics" in read_like_pyarrow(path).host_reasons["a"]

@@ -7,11 +7,8 @@ from typing import Any
 from memferry.loader.checks import whole_number
 from memferry.loader.plan import Plan
 from memferry.parquet.dataset import Dataset
-from memferry.parquet.file import ParquetFile
-from memferry.parquet.workers import in_parallel
 
 VERSION = 1
-_SAMPLED_FILES, _SAMPLED_BYTES = 32, 4096
 _COUNTS = {"epoch": 0, "batches": 0, "window_rows": 1}  # with the least that each may be
 
 
@@ -52,17 +49,9 @@ def counts_in(state: Any, identity: dict[str, Any], batch_count: int) -> list[in
 def _fingerprint(dataset: Dataset, plan: Plan) -> str:
     """Paths and dates are left out, so that a copy on another machine is the same data set.
 
-    The end of a footer holds statistics, which tell most files of one size apart.
+    A footer holds the sizes and the statistics of all chunks, which tell most files of one size apart.
     """
     digest = hashlib.sha256(plan.group_rows.astype("<i8").tobytes())
     for file in dataset.files:
-        digest.update(f"{file.nbytes}:{','.join(map(str, file.footer.group_rows))};".encode())
-    sample = dataset.files[:: -(-len(dataset.files) // _SAMPLED_FILES)]
-    digest.update(b"".join(in_parallel(_tail, sample, remote=dataset.is_remote)))
+        digest.update(f"{file.nbytes}:{file.footer_crc};".encode())
     return digest.hexdigest()[:32]
-
-
-def _tail(file: ParquetFile) -> bytes:
-    nbytes = min(file.nbytes, _SAMPLED_BYTES)
-    with file.open_for_pyarrow() as source:
-        return bytes(source.read_at(nbytes, file.nbytes - nbytes))

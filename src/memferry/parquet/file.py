@@ -2,6 +2,7 @@
 
 import os
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,8 +63,10 @@ class ParquetFile:
             )
         if footer_bytes + 8 > len(tail):
             tail = read_at(footer_bytes + 8, self.nbytes - footer_bytes - 8)
+        data = tail[-8 - footer_bytes : -8]
+        self.footer_crc = zlib.crc32(data)
         try:
-            self.footer = Footer(tail[-8 - footer_bytes : -8], self.nbytes)
+            self.footer = Footer(data, self.nbytes)
             self.layout = layout_of(self.footer.outline)
         except (ValueError, OSError, pa.ArrowException) as error:
             raise FormatError(f"{self.path}: {error}") from error

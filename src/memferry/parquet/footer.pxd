@@ -9,6 +9,7 @@ cdef struct Chunk:
     int64_t nbytes
     int64_t unpacked_bytes
     int64_t num_values
+    int64_t null_count   # -1 if it is not given
     int codec
     int physical_type
 
@@ -28,4 +29,5 @@ cdef class Footer:
 
 cdef int64_t _read_structs(Cursor* cursor) noexcept nogil
 cdef void _read_chunk(Cursor* cursor, Chunk* chunk) noexcept nogil
+cdef int64_t _read_null_count(Cursor* cursor) noexcept nogil
 cdef void _read_metadata(Cursor* cursor, Chunk* chunk) noexcept nogil

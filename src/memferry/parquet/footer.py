@@ -166,7 +166,7 @@ def _read_chunk(cursor: cython.pointer, chunk: cython.pointer) -> None:
 
 def _read_metadata(cursor: cython.pointer, chunk: cython.pointer) -> None:
     dictionary_start = cython.declare(int64_t, 0)
-    chunk[0] = Chunk(-1, -1, 0, -1, OUT_OF_REACH, -1)
+    chunk[0] = Chunk(-1, -1, 0, -1, -1, OUT_OF_REACH, -1)
     key = next_key(cursor, 0)
     while key:
         if key == 1 * FIELD + I32:
@@ -183,9 +183,23 @@ def _read_metadata(cursor: cython.pointer, chunk: cython.pointer) -> None:
             chunk.start = read_i64(cursor)
         elif key == 11 * FIELD + I64:
             dictionary_start = read_i64(cursor)
+        elif key == 12 * FIELD + STRUCT:
+            chunk.null_count = _read_null_count(cursor)
         else:
             skip_field(cursor, key)
         key = next_key(cursor, key)
     # Some writers give 0 for a dictionary that is not there.
     if 0 < dictionary_start < chunk.start:
         chunk.start = dictionary_start
+
+
+def _read_null_count(cursor: cython.pointer) -> int:
+    count = cython.declare(int64_t, -1)
+    key = next_key(cursor, 0)
+    while key:
+        if key == 3 * FIELD + I64:
+            count = read_i64(cursor)
+        else:
+            skip_field(cursor, key)
+        key = next_key(cursor, key)
+    return count

@@ -50,7 +50,7 @@ class GpuDecoder:
         leaves = {layout: [column.leaves[0] for column in columns] for layout, columns in stored.items()}
         numbers = {layout: [column.numbers for column in columns] for layout, columns in stored.items()}
         self._numbers: list[list[Any]] = [numbers[group.file.layout] for group in groups]
-        self._stored = stored[groups[-1].file.layout]
+        self._stored: list[Any] = stored[groups[-1].file.layout]
         self._index = PageIndex(groups, [leaves[group.file.layout] for group in groups])
         has_nvcomp = trusted and nvcomp.is_available(results.device)
         self._planner = Planner(self._index, self._numbers, selection.masks, has_nvcomp)
@@ -91,9 +91,13 @@ class GpuDecoder:
         def allocate() -> Any:
             records, rows = blank_records(len(columns)), self._selection.num_rows
             for index, column in enumerate(columns):
-                outputs.append(
-                    Output(self._fields[column], self._stored[column], rows, slots[column], self._results)
-                )
+                field, stored = self._fields[column], self._stored[column]
+                # Writers differ in what they count as a null in a list.
+                if stored.numbers.slot_level:
+                    has_nulls = stored.numbers.element.nullable
+                else:
+                    has_nulls = field.nullable and not self._index.claims_no_nulls(column)
+                outputs.append(Output(field, stored, rows, slots[column], has_nulls, self._results))
                 outputs[index].describe(records, index)
             return records
 
@@ -110,7 +114,7 @@ class GpuDecoder:
 
     def _count_slots(self) -> dict[int, int]:
         """The room that each column needs. Under a filter, only decoding the levels tells that of a list."""
-        groups, slots, uncounted = self._selection.groups, {}, []
+        slots, uncounted = {}, []
         for column, name in enumerate(self.names):
             numbers = self._numbers[0][column]
             if name in self.reasons:
@@ -118,7 +122,7 @@ class GpuDecoder:
             if not numbers.slot_level:
                 slots[column] = self._selection.num_rows
                 continue
-            slots[column] = sum(self._index.values_found(group, column) for group in range(len(groups)))
+            slots[column] = self._index.values_found(column)
             if numbers.list_size >= 0:
                 slots[column] = min(slots[column], self._selection.num_rows * numbers.list_size)
             elif self._selection.masks is not None:

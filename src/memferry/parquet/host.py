@@ -133,7 +133,7 @@ def _check_claims(group: RowGroup, name: str, leaf: int, repeated: bool) -> None
     fault = group.file.footer.fault_in(group.index, leaf, repeated)
     count, nbytes = group.file.footer.claim(group.index, leaf)
     if not fault and count > _PLAUSIBLE_VALUES * (nbytes + KiB):
-        found = PageIndex([group], [[leaf]]).values_found(0, 0)
+        found = PageIndex([group], [[leaf]]).values_found(0)
         fault = None if found >= count else f"it claims {count:,} values, and its pages hold {found:,}"
     if fault:
         raise FormatError(f"{group.describe(name)}: {fault}")

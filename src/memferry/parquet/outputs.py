@@ -35,6 +35,8 @@ def fault_in(records: Any, index: int, stored_rows: int) -> tuple[int, str] | No
     record = _row(records, index)
     if record.fault:
         return record.fault // 256, list(FAULTS.values())[record.fault % 256]
+    if record.null_slots and not record.slot_validity:
+        return -1, "it has nulls, and its statistics say that it has none"
     if record.total_rows != stored_rows:
         return -1, FAULTS["rows"]
     if (
@@ -61,15 +63,15 @@ class Output:
     _list_validity: Array | None
     _record: ColumnRecord
 
-    def __init__(self, field: Any, stored: Any, rows: int, slots: int, results: Results) -> None:
+    def __init__(
+        self, field: Any, stored: Any, rows: int, slots: int, has_nulls: bool, results: Results
+    ) -> None:
         self._stored, self._results, numbers = stored, results, stored.numbers
         record = cython.address(self._record)
         record.width, record.list_size = numbers.width, numbers.list_size
         record.row_capacity, record.slot_capacity = rows, slots
         self._data = self._results.empty(slots, numbers.dtype) if record.width else self._bitmap(slots)
-        # Another file may allow nulls where this one does not.
-        if (numbers.element if numbers.slot_level else field).nullable:
-            self._slot_validity = self._bitmap(slots)
+        self._slot_validity = self._bitmap(slots) if has_nulls else None
         if numbers.slot_level and record.list_size < 0:
             is_large = pa.types.is_large_list(field.type) or slots > limits.LARGEST_OFFSET
             record.offset_width = 8 if is_large else 4

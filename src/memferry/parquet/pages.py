@@ -71,8 +71,12 @@ class PageIndex(Task):
             free(self._trails[index].pages)
         free(self._trails)
 
-    def values_found(self, group: int, column: int) -> int:
-        return self.trail(group, column).values_found
+    def values_found(self, column: int) -> int:
+        return sum([self.trail(group, column).values_found for group in range(len(self.groups))])
+
+    def claims_no_nulls(self, column: int) -> bool:
+        counts = [self.trail(group, column).chunk.null_count for group in range(len(self.groups))]
+        return not any(counts)
 
     def trail(self, group: int, column: int) -> cython.pointer:
         return self._trails + group * self.column_count + column

@@ -147,8 +147,9 @@ def _place_slots(column, first, rank, placed, count, found):
 @triton.jit
 def _mark_nulls(column, bitmap: tl.constexpr, total: tl.constexpr, first, rank, placed, count, is_null):
     nulls = tl.sum((placed & is_null).to(tl.int32), 0)
-    if (nulls > 0) & (get(column, bitmap) != 0):
-        _clear_bits(get(column, bitmap), first, rank, placed, count, is_null)
+    if nulls > 0:
+        if get(column, bitmap) != 0:
+            _clear_bits(get(column, bitmap), first, rank, placed, count, is_null)
         tl.atomic_add(column + place_of(total), nulls.to(tl.int64), sem="relaxed")
 
 
