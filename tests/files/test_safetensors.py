@@ -112,14 +112,34 @@ def test_a_large_mixed_file_and_a_subset(device, path, cold):
 def test_thousands_of_small_tensors(device, path, framework):
     arrays = {str(n): noise((n % 7, 900), [np.int32, np.int16][n % 3 == 0], n) for n in range(3500)}
     save_arrays(arrays, path)
-    calls = []
+    calls, collector = [], (gc.isenabled(), gc.get_threshold())
     assert_all_same(mf.load(path, framework=framework, progress=lambda done, _: calls.append(done)), arrays)
     assert calls == sorted(calls)
     assert len(set(calls)) > 4
-    assert gc.isenabled()
+    assert (gc.isenabled(), gc.get_threshold()) == collector
     with pytest.raises(mf.FormatError, match="ends before"):
         mf.load(path, framework=framework, progress=lambda *_: os.truncate(path, 9 * MiB))
-    assert gc.isenabled()
+    assert (gc.isenabled(), gc.get_threshold()) == collector
+
+
+@pytest.mark.parametrize("change", [gc.disable, lambda: gc.set_threshold(1234)])
+def test_a_change_to_the_collector_during_a_load_stands(cpu, path, change):
+    save_arrays({str(n): np.ones(1) for n in range(2000)}, path)
+    before, seen = gc.get_threshold(), []
+
+    def progress(done, total):
+        if 0 < done < total and not seen:
+            seen.append(gc.isenabled())
+            change()
+
+    try:
+        mf.load(path, progress=progress)
+        assert seen == [True]
+        expected = (False, before[0]) if change is gc.disable else (True, 1234)
+        assert (gc.isenabled(), gc.get_threshold()[0]) == expected
+    finally:
+        gc.enable()
+        gc.set_threshold(*before)
 
 
 def test_names(cpu, path):

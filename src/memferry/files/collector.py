@@ -1,23 +1,29 @@
-"""Keeping Python's cycle collector out of loops that make objects for each array."""
+"""Keeping Python's cycle collector out of loops that make objects for each array.
+
+This raises its threshold, and leaves `gc.disable()` to the user: nobody could tell whose call that had been.
+"""
 
 import gc
 import os
 
-_pauses: set["CollectorPaused"] = set()  # those that turned it off
+RAISED_THRESHOLD = 2_000_003  # new objects; no user would choose this number
+
+_pauses: set["CollectorPaused"] = set()  # those that raised it
 
 
 class CollectorPaused:
     """With PyTorch imported, the full collection that 20,000 arrays set off takes longer than their load."""
 
     def __enter__(self) -> None:
-        if gc.isenabled():
+        self._threshold = gc.get_threshold()[0]
+        if 0 < self._threshold < RAISED_THRESHOLD:
             _pauses.add(self)
-            gc.disable()
+            gc.set_threshold(RAISED_THRESHOLD)
 
     def __exit__(self, *error: object) -> None:
-        if self in _pauses:
-            gc.enable()
-            _pauses.discard(self)
+        if self in _pauses and gc.get_threshold()[0] == RAISED_THRESHOLD:
+            gc.set_threshold(self._threshold)
+        _pauses.discard(self)
 
 
 def _end_parent_pauses() -> None:
