@@ -2,8 +2,10 @@
 
 import argparse
 import collections
+import dataclasses
 import json
 import random
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +18,7 @@ from safetensors.numpy import load_file, save_file
 from support import assert_same, noise
 
 import memferry as mf
+from memferry.errors import report_slow_path
 
 
 def trainer(place, seed):
@@ -159,12 +162,78 @@ def test_a_part_of_a_checkpoint(device, path):
 Point = collections.namedtuple("Point", "x")
 
 
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclasses.dataclass
+class State:
+    weight: object
+    step: int = 0
+
+    def __post_init__(self):
+        self.step += 1
+
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Key:
+        point: Point
+
+
+def with_attribute(value):
+    value.cache = 1
+    return value
+
+
+def classy_tree(fill):
+    arrays = (np.full(2, fill + n) for n in range(5))
+    return Attributes(
+        state_dict=State(Point(next(arrays))),
+        groups=collections.defaultdict(list, {State.Key(Point(3)): 1, 2: [next(arrays)]}),
+        recent=collections.deque([next(arrays), 1.5], maxlen=4),
+        bare=collections.defaultdict(None, a=Attributes(b=next(arrays))),
+    )
+
+
+def test_named_tuples_dataclasses_and_other_containers_keep_their_types(cpu, path):
+    tree, out = classy_tree(1), classy_tree(10)
+    mf.save(path, tree)
+    for loaded in (mf.load(path, framework="numpy"), mf.load(path, out=out), out):
+        assert repr(loaded) == repr(tree)
+        assert type(loaded) is type(loaded["bare"]["a"]) is Attributes
+    assert repr(mf.load(path, names="state_dict", framework="numpy")) == repr({"state_dict": tree.state_dict})
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (None, "is not imported"),
+        (dataclasses.make_dataclass("State", ["weight"]), "has changed"),
+        (print, "has"),
+    ],
+)
+def test_items_load_without_their_class(cpu, path, monkeypatch, caplog, other, cause):
+    mf.save(path, State(Point(5)))
+    monkeypatch.setitem(globals(), "State", other)
+    monkeypatch.setitem(globals(), "Point", other)
+    report_slow_path.cache_clear()
+    assert repr(mf.load(path)) == "{'weight': (5,), 'step': 1}"
+    assert f"State {cause}" in caplog.text
+
+
+def test_a_class_in_a_file_imports_nothing(cpu, path):
+    save_file({}, path, {"memferry": json.dumps({"version": 1, "tree": ["dataclass", "this:s", "a", 1]})})
+    assert (mf.load(path), "this" in sys.modules) == ({"a": 1}, False)
+
+
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
         (argparse.Namespace(), "Namespace could come back only through pickle"),
-        (Point(1), "Point"),
-        (collections.defaultdict(list), "defaultdict"),
+        (collections.namedtuple("Local", "x")(1), "could not find the class .*Local"),
+        (with_attribute(State(1)), "State would lose its attributes .'cache'"),
+        pytest.param(with_attribute(Attributes()), "Attributes would lose", id="attributes"),
+        (type("Ordered", (collections.OrderedDict,), {})(), "Ordered could"),
+        (collections.defaultdict(lambda: 0), "defaultdict of"),
         (torch.nn.ReLU(), "state_dict"),
         (np.array([None]), "Python objects"),
         (np.ones(2, np.complex128), "complex128"),
@@ -217,6 +286,8 @@ def test_version_1_stays_readable(cpu, path):
         (None, 2, "upgrade memferry"),
         (["eval", "1"], 1, "damaged"),
         (["dict", "key"], 1, "damaged"),
+        (["defaultdict", "eval"], 1, "damaged"),
+        (["dataclass", 1], 1, "damaged"),
         (["dict", ["list"], 1], 1, "damaged"),
         (["scalar", "O", "0102030405060708"], 1, "damaged"),
         (["torch.dtype", "load"], 1, "damaged"),

@@ -135,7 +135,7 @@ def load_into(
 
 
 def _views_by_name(out: Any, names: list[str]) -> dict[str, View]:
-    if hasattr(out, "state_dict"):
+    if hasattr(type(out), "state_dict"):
         raise TypeError(f"out= takes arrays, not a {type(out).__name__}; pass its state_dict()")
     views: dict[str, View] = {}
     for keys, view in moving.views_by_path(out):

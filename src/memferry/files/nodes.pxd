@@ -10,6 +10,7 @@ cdef class Encoder:
 
     cpdef object encode(self, object value, str path, int depth, bint is_key)
     cdef list _encode_mapping(self, object mapping, str path, int depth)
+    cdef list _encode_instance(self, object value, str tag, str path, int depth, bint is_key)
     cdef str _add(self, View view, object value, str path)
 
 

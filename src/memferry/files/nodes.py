@@ -6,7 +6,7 @@ what a tag means can never change.
 
 import base64
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +17,7 @@ from cython.cimports.memferry.arrays.frameworks import lookup
 from memferry.arrays import dtypes
 from memferry.arrays.view import View
 from memferry.errors import import_extra
+from memferry.files import classes
 from memferry.files.layout import LONE_NAME
 from memferry.files.safetensors import METADATA
 
@@ -25,6 +26,9 @@ DEEPEST = cython.declare(cython.int, 100)
 SEQUENCES = cython.declare(dict, {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset})
 MAPPINGS = cython.declare(dict, {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter})
 _TAGS = cython.declare(dict, {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()})
+FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, *_TAGS)}  # of a defaultdict
+# Mappings whose nodes have one more part before the items.
+PREFACED = ("state_dict", "defaultdict", *classes.TAGS)
 
 
 def _within(path: str | None, key: Any) -> str:
@@ -60,11 +64,11 @@ class Encoder:
         if depth > DEEPEST:
             raise ValueError(f"cannot save a tree that contains itself or is more than {DEEPEST} levels deep")
         tag = _TAGS.get(kind)
-        if tag in MAPPINGS:
+        if tag in MAPPINGS or kind is defaultdict:
             return self._encode_mapping(value, path, depth + 1)
-        if tag is not None:
+        if tag is not None or kind is deque:
             is_key = is_key or isinstance(value, (set, frozenset))
-            node = [tag]
+            node = ["deque", value.maxlen] if tag is None else [tag]
             for index, item in enumerate(value):
                 node.append(self.encode(item, path if is_key else _within(path, index), depth + 1, is_key))
             return node
@@ -74,19 +78,36 @@ class Encoder:
             raise _refusal(path, str(error)) from error
         # Something that only converts to an array, such as a data frame, would not come back as it was.
         if view is None or (view.framework is lookup.protocols and view.device is None):
-            return _encode_value(value, path)
+            tag = classes.tag_of(kind)
+            if tag is None:
+                return _encode_value(value, path)
+            return self._encode_instance(value, tag, path, depth + 1, is_key)
         if is_key:
             raise _refusal(path, "it has an array as a key or in a set")
         return ["array", self._add(view, value, path)]
 
     def _encode_mapping(self, mapping: Any, path: str | None, depth: int) -> list[Any]:
-        node = [_TAGS[type(mapping)]]
-        # PyTorch keeps its modules' versions there, and load_state_dict reads them.
-        if type(mapping) is OrderedDict and hasattr(mapping, "_metadata"):
+        if type(mapping) is defaultdict:
+            node = ["defaultdict", _factory_name(mapping.default_factory, path)]
+        elif type(mapping) is OrderedDict and hasattr(mapping, "_metadata"):
+            # PyTorch keeps its modules' versions there, and load_state_dict reads them.
             node = ["state_dict", self.encode(mapping._metadata, _within(path, "_metadata"), depth, False)]
+        else:
+            node = [_TAGS[type(mapping)]]
         for key, value in mapping.items():
             node.append(self.encode(key, path, depth, True))
             node.append(self.encode(value, _within(path, key), depth, False))
+        return node
+
+    def _encode_instance(self, value: Any, tag: str, path: str | None, depth: int, is_key: bool) -> list[Any]:
+        try:
+            name, items = classes.take_apart(value, tag)
+        except TypeError as error:
+            raise _refusal(path, str(error)) from None
+        node = [tag, name]
+        for index, (key, item) in enumerate(items.items()):
+            inner = path if is_key else _within(path, index if tag == "namedtuple" else key)
+            node += [self.encode(key, path, depth, True), self.encode(item, inner, depth, is_key)]
         return node
 
     def _add(self, view: View, value: Any, path: str | None) -> str:
@@ -99,6 +120,12 @@ class Encoder:
         if isinstance(value, np.ndarray):
             self.numpy_names.add(name)
         return name
+
+
+def _factory_name(factory: Any, path: str | None) -> str | None:
+    if factory is not None and factory not in FACTORIES.values():
+        raise _refusal(path, f"a defaultdict of {factory!r} could come back only through pickle; save a dict")
+    return None if factory is None else factory.__name__
 
 
 def _encode_value(value: Any, path: str | None) -> list[Any]:
@@ -114,7 +141,7 @@ def _encode_value(value: Any, path: str | None) -> list[Any]:
         return ["torch.Size", *value]
     if torch is not None and kind in (torch.dtype, torch.device):
         return [f"torch.{kind.__name__}", str(value).removeprefix("torch.")]
-    remedy = "its state_dict()" if hasattr(value, "state_dict") else "dicts, lists, tuples and plain values"
+    remedy = "its state_dict()" if hasattr(kind, "state_dict") else "dicts, lists, tuples and plain values"
     raise _refusal(path, f"a {kind.__name__} could come back only through pickle; save {remedy} instead")
 
 
@@ -145,6 +172,13 @@ class Decoder:
             state = self._decode_mapping(OrderedDict(), node, 2, depth + 1)
             state._metadata = self._decode_aside(node[1], depth + 1)
             return state
+        if tag == "defaultdict":
+            factory = None if node[1] is None else FACTORIES[node[1]]
+            return self._decode_mapping(defaultdict(factory), node, 2, depth + 1)
+        if tag == "deque":
+            return deque([self.decode(item, depth + 1) for item in node[2:]], node[1])
+        if tag in classes.TAGS:
+            return classes.put_together(tag, node[1], self._decode_mapping({}, node, 2, depth + 1))
         self.met_plain_value = True
         return _decode_value(*node)
 
@@ -184,8 +218,8 @@ def _decode_value(tag: str, *parts: Any) -> Any:
 
 def entries(node: Any) -> dict[Any, Any]:
     """The nodes of a mapping's values, by those keys that are text or small numbers."""
-    if type(node) is not list or (node[0] not in MAPPINGS and node[0] != "state_dict"):
+    if type(node) is not list or (node[0] not in MAPPINGS and node[0] not in PREFACED):
         return {}
-    first = 2 if node[0] == "state_dict" else 1
+    first = 2 if node[0] in PREFACED else 1
     pairs = zip(node[first::2], node[first + 1 :: 2], strict=True)
     return {key: value for key, value in pairs if type(key) is not list}
