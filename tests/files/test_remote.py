@@ -82,3 +82,16 @@ def test_a_failed_upload_leaves_the_old_file_and_no_litter(cpu, memory, monkeypa
     with pytest.raises(OSError, match=r"cannot write .*raw: .*no room"):
         mf.write("bucket/raw", b"new", filesystem=memory)
     assert memory.cat(memory.ls("/bucket", detail=False)) == {"/bucket/raw": b"old"}
+
+
+def test_a_folder_is_not_written_to_as_a_file(cpu, remote):
+    mf.write("bucket/raw", b"old", **remote)
+    with pytest.raises(IsADirectoryError, match="bucket"):
+        mf.write("bucket", b"new", **remote)
+
+
+def test_a_folder_whose_name_looks_like_a_pattern(cpu, memory):
+    memory.mkdir("/bucket/run[1]")
+    mf.save("bucket/run[1]/a.safetensors", {"a": np.ones(1)}, wait=False, filesystem=memory)
+    assert list(mf.load("bucket/run[1]/", filesystem=memory)) == ["a"]
+    assert memory.find("/bucket") == ["/bucket/run[1]/a.safetensors"]

@@ -172,3 +172,35 @@ def test_at_exit_saves_finish_and_failures_are_printed(tmp_path):
     """)
     assert "saving absent/lost failed" in printed
     assert [(tmp_path / name).read_bytes()[:5] for name in ("first", "last")] == [b"first", b"last"]
+
+
+def test_a_folder_is_read_after_the_saves_into_it(cpu, tmp_path, slow_disk):
+    mf.save(tmp_path / "model.safetensors", {"new": np.ones(1)}, wait=False)
+    threading.Timer(0.05, slow_disk.set).start()
+    assert list(mf.load(tmp_path)) == ["new"]
+
+
+def test_a_path_that_ends_in_a_slash_is_no_file(cpu, path):
+    path.write_bytes(b"old")
+    with pytest.raises(IsADirectoryError):
+        mf.write(f"{path}/", b"new")
+    assert path.read_bytes() == b"old"
+
+
+def test_a_child_is_told_that_it_cannot_wait_for_its_parents_save(path):
+    printed = run_python(f"""
+        import os, signal, threading, memferry as mf
+        released = threading.Event()
+        os.fsync = lambda _: released.wait()
+        transfer = mf.write({str(path)!r}, b"new", wait=False)
+        if not os.fork():
+            signal.alarm(10)
+            try:
+                transfer.wait()
+            except mf.Error as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        released.set()
+    """)
+    assert ("parent process" in printed, path.read_bytes()) == (True, b"new")

@@ -4,25 +4,24 @@ import logging
 import os
 import threading
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
 from memferry.system.limits import available_bytes
 
-_newest: dict[Hashable, futures.Future[None]] = {}
-_lock = threading.Lock()
+_newest: dict[str, futures.Future[None]] = {}
+_lock = threading.RLock()  # a signal's handler may save
 
 
 def is_busy() -> bool:
     return bool(_newest)
 
 
-def wait_for(key: Hashable) -> None:
-    """Block until the saves to one file have landed or failed."""
-    if (newest := _newest.get(key)) is not None:
-        futures.wait([newest])
+def wait_for(key: str) -> None:
+    """Block until the saves to one file, or to the files in one folder, have landed or failed."""
+    futures.wait([future for file, future in _newest.copy().items() if key in (file, os.path.dirname(file))])
 
 
 def make_room(nbytes: int) -> None:
@@ -31,7 +30,7 @@ def make_room(nbytes: int) -> None:
         futures.wait(list(_newest.values()))
 
 
-def start(key: Hashable, work: Callable[[], None], name: str) -> futures.Future[None]:
+def start(key: str, work: Callable[[], None], name: str) -> futures.Future[None]:
     future: futures.Future[None] = futures.Future()
     future.set_running_or_notify_cancel()  # so that a cancelled `await` cannot cancel it
     with _lock:
@@ -47,7 +46,7 @@ def start(key: Hashable, work: Callable[[], None], name: str) -> futures.Future[
 
 
 def _run(
-    key: Hashable,
+    key: str,
     previous: futures.Future[None] | None,
     future: futures.Future[None],
     work: list[Callable[[], None]],
@@ -73,7 +72,7 @@ def _run(
 
 def _forget_parent_saves() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _newest.clear()
 
 

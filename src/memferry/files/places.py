@@ -1,7 +1,6 @@
 """A path together with its file system."""
 
 import os
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +18,11 @@ class Place:
     def of(cls, path: PathLike, filesystem: Any) -> "Place":
         return cls(*locate(path, filesystem))
 
-    def key(self) -> Hashable:
+    def key(self) -> str:
         """Equal for every way to name one file."""
         if self.filesystem is None:
             return os.path.realpath(self.path)
-        return self.filesystem.type_name, self.path
+        return f"{self.filesystem.type_name}:/{self.path.strip('/')}".rstrip("/")
 
     def child(self, name: str) -> "Place":
         return Place(self.filesystem, os.path.join(self.path, name))
@@ -33,6 +32,7 @@ class Place:
 
     def listing(self) -> list[str] | None:
         """The names in a folder, or None if this is no folder."""
+        self.wait_for_saves()
         if self.filesystem is None:
             return sorted(os.listdir(self.path)) if os.path.isdir(self.path) else None
         from pyarrow import fs

@@ -5,16 +5,12 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from memferry.files.sources import require_regular
 from memferry.transfer.open_file import OpenFile
 
-# An object appears there only once it is complete. Moving one is a copy, which S3 refuses past 5 GiB.
-ATOMIC_STORES = ("s3", "gcs")
 
-
-def _temporary_name() -> str:
+def temporary_name() -> str:
     return f".memferry-{os.urandom(8).hex()}.tmp"
 
 
@@ -27,7 +23,7 @@ def replacing(path: str) -> Iterator[OpenFile]:
     try:
         old = _replaceable(path)
         folder = OpenFile(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY), path)
-        temporary = _temporary_name()
+        temporary = temporary_name()
         file = _create(folder.descriptor, temporary, 0o666 if old is None else 0o600, path)
         try:
             yield file
@@ -86,24 +82,3 @@ def _discard(descriptor: int, folder: int, temporary: str) -> None:
         # The traceback keeps the file open, and with it the disk space. If it has a name, it was committed.
         if not os.fstat(descriptor).st_nlink:
             os.ftruncate(descriptor, 0)
-
-
-def replace_remotely(filesystem: Any, path: str, content: Any) -> None:
-    """`content` goes in one write: pyarrow commits a stream that is dropped, however little it holds."""
-    import pyarrow
-
-    store = filesystem
-    while store.type_name == "subtree":
-        store = store.base_fs
-    in_place = store.type_name in ATOMIC_STORES
-    target = path if in_place else os.path.join(os.path.dirname(path), _temporary_name())
-    try:
-        with filesystem.open_output_stream(target, compression=None) as stream:
-            stream.write(pyarrow.py_buffer(content))
-        if not in_place:
-            filesystem.move(target, path)
-    except Exception as error:
-        if not in_place:
-            with suppress(Exception):
-                filesystem.delete_file(target)
-        raise OSError(f"cannot write {path}: {error}") from error

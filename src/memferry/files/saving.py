@@ -1,13 +1,14 @@
 """Writing a layout to its place: now, or from a snapshot in the background."""
 
+import errno
 import os
 from functools import partial
 
 from memferry.arrays.view import View, describe
-from memferry.files import background, moving
+from memferry.files import background, moving, uploading
 from memferry.files.layout import Layout
 from memferry.files.places import Place
-from memferry.files.replacing import replace_remotely, replacing
+from memferry.files.replacing import replacing
 from memferry.files.sources import DIRECT_FROM_BYTES, open_regular
 from memferry.transfer.handle import Transfer, transfer_of
 from memferry.transfer.open_file import OpenFile
@@ -19,17 +20,19 @@ def raw_layout(source: View, offset: int = 0) -> Layout:
 
 
 def replace(place: Place, layout: Layout, wait: bool) -> Transfer | None:
+    if place.path.endswith("/"):  # which the key would drop
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), place.path)
     key = place.key()
     if place.filesystem is None and wait:
-        background.wait_for(key)
-        _replace_locally(str(key), layout)
+        place.wait_for_saves()
+        _replace_locally(key, layout)
         return None
     background.make_room(layout.nbytes)
     image = moving.snapshot(layout.header, layout.places, layout.sources, layout.nbytes)
     if place.filesystem is None:
-        work = partial(_replace_locally, str(key), raw_layout(image))
+        work = partial(_replace_locally, key, raw_layout(image))
     else:
-        work = partial(replace_remotely, place.filesystem, place.path, image.owner)
+        work = partial(uploading.replace, place.filesystem, place.path, image.owner)
     # Even if the caller waits, a thread writes a remote file: Ctrl-C would commit the part written so far.
     transfer = transfer_of(background.start(key, work, place.path))
     return transfer.result() if wait else transfer

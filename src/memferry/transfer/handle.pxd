@@ -11,11 +11,13 @@ cdef class Transfer:
     cdef list _jobs
     cdef object _result
     cdef object _future
+    cdef int _process
     cdef list _made
     cdef Framework _late_wrapper
     cdef bint _handed_over
     cdef object __weakref__
 
+    cdef object _own_future(self)
     cdef int hand_over(self, Stream stream) except -1
 
 

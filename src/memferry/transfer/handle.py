@@ -1,5 +1,6 @@
 """The handle of a transfer that is under way."""
 
+import os
 from collections.abc import Generator
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from cython.cimports.memferry.transfer.job import FINISHED
 from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Stream
+from memferry.errors import Error
 from memferry.transfer.job import Job
 
 
@@ -29,7 +31,7 @@ def new_transfer(jobs: list[Job], result: Any, made: list[View], framework: Fram
 def transfer_of(future: Any) -> "Transfer":
     """The handle of work that a thread does, given its `concurrent.futures.Future`. No stream takes part."""
     transfer = new_transfer([], None, [], None)
-    transfer._future = future
+    transfer._future, transfer._process = future, os.getpid()
     return transfer
 
 
@@ -43,6 +45,7 @@ class Transfer:
     _jobs: list[Job]
     _result: Any
     _future: Any
+    _process: int  # whose thread completes the future
     _made: list[View]
     _late_wrapper: Framework | None
     _handed_over: bool
@@ -72,7 +75,7 @@ class Transfer:
         With a stream, only the device waits.
         """
         if self._future is not None:
-            return self._future.result()
+            return self._own_future().result()
         job = cython.declare(Job)
         consumer = cython.declare(Stream, None)
         if isinstance(stream, Stream):
@@ -103,7 +106,7 @@ class Transfer:
 
         loop = asyncio.get_running_loop()
         if self._future is not None:
-            yield from asyncio.wrap_future(self._future)
+            yield from asyncio.wrap_future(self._own_future())
         for job in self._jobs:
             finished = loop.create_future()
             callback = partial(_wake, loop, finished)
@@ -111,6 +114,11 @@ class Transfer:
                 cython.cast(Job, job).callbacks.append(callback)
                 yield from finished
         return self.result()
+
+    def _own_future(self) -> Any:
+        if self._process != os.getpid() and not self._future.done():
+            raise Error("cannot wait for a save of the parent process: its thread did not survive the fork")
+        return self._future
 
     def hand_over(self, stream: Stream | None) -> int:
         if hand_over(self._made, stream, not self._handed_over):
