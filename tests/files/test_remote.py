@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from pyarrow import fs
-from support import MiB, assert_same, noise
+from support import MiB, assert_same, noise, run_python
 
 import memferry as mf
 
@@ -95,3 +95,13 @@ def test_a_folder_whose_name_looks_like_a_pattern(cpu, memory):
     mf.save("bucket/run[1]/a.safetensors", {"a": np.ones(1)}, wait=False, filesystem=memory)
     assert list(mf.load("bucket/run[1]/", filesystem=memory)) == ["a"]
     assert memory.find("/bucket") == ["/bucket/run[1]/a.safetensors"]
+
+
+def test_a_read_after_the_main_thread_has_ended():
+    printed = run_python("""
+        import atexit, fsspec, memferry as mf
+        memory = fsspec.filesystem("memory")
+        mf.write("/raw", b"abc", filesystem=memory)
+        atexit.register(lambda: print(mf.read("/raw", framework="numpy", filesystem=memory).tobytes()))
+    """)
+    assert printed == "b'abc'"

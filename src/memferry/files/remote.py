@@ -1,8 +1,8 @@
 """Reading arrays from a pyarrow file system: many ranges at once, in bounded memory."""
 
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,21 +34,28 @@ class Request:
 
 def download(targets: list[View], sources: list[View], progress: Advance | None) -> None:
     """Block until each source, a view of a remote file, is in its target."""
-    pending: deque[tuple[Request, Future[bytes]]] = deque()
+    pending: deque[tuple[Request, Callable[[], bytes]]] = deque()
     pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "memferry-fetch")
     try:
         for request in _requests(targets, sources):
             if len(pending) == REQUESTS_AT_ONCE:
                 _land(*pending.popleft(), progress)
-            pending.append((request, pool.submit(request.fetch)))
+            pending.append((request, _start(pool, request)))
         while pending:
             _land(*pending.popleft(), progress)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _land(request: Request, fetched: Future[bytes], progress: Advance | None) -> None:
-    data = view_of(np.frombuffer(fetched.result(), np.uint8), "a response")
+def _start(pool: ThreadPoolExecutor, request: Request) -> Callable[[], bytes]:
+    try:
+        return pool.submit(request.fetch).result
+    except RuntimeError:  # executors take no work once the main thread has ended
+        return request.fetch
+
+
+def _land(request: Request, fetched: Callable[[], bytes], progress: Advance | None) -> None:
+    data = view_of(np.frombuffer(fetched(), np.uint8), "a response")
     shift = data.address - request.start
     sources = [data.part(shift + far.address, far.shape, far.strides, far.dtype) for _, far in request.pairs]
     copy_views([target for target, _ in request.pairs], sources)
