@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from support import run_python
 
 import memferry as mf
 from memferry.testing import paused
@@ -76,3 +77,23 @@ def test_a_stream_chooses_the_device(cpu):
 def test_paused_reports_a_block_that_waits_for_its_own_stream(stream):
     with pytest.raises(TimeoutError), paused(stream, timeout_s=0.05):
         stream.synchronize()
+
+
+def test_a_thread_may_transfer_between_the_hooks_of_a_fork():
+    run_python("""
+        import os, signal, threading
+
+        def let_a_thread_transfer():
+            thread = threading.Thread(target=mf.to_device, args=(bytes(9), "cpu"))
+            thread.start()
+            thread.join()
+
+        os.register_at_fork(before=let_a_thread_transfer)  # which runs after later imports' hooks
+        import memferry as mf
+
+        mf.to_device(bytes(9), "cpu")
+        signal.alarm(10)
+        if not os.fork():
+            os._exit(0)
+        os.wait()
+    """)

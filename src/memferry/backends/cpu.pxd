@@ -9,11 +9,17 @@ cdef extern from "<search.h>" nogil:
     void* tfind(const void*, void**, Comparison)
     void* tdelete(const void*, void**, Comparison)
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef void (*ForkHook)() noexcept nogil
+    int pthread_atfork(ForkHook before, ForkHook in_parent, ForkHook in_child)
+
 cdef struct Mark:
     Queue* queue
     uint64_t ticket
 
 cdef int _compare(const void* left, const void* right) noexcept nogil
+cdef void _lock_regions() noexcept nogil
+cdef void _unlock_regions() noexcept nogil
 cdef int _remember(Region region) noexcept nogil
 cdef Region _look_up(uintptr_t address, bint forget) noexcept nogil
 cdef bint _is_reachable(uintptr_t address, size_t nbytes) noexcept nogil

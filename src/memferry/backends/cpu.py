@@ -4,15 +4,13 @@ It keeps a GPU's rules, so that the same pools and pipeline run on it and tests 
 asynchronous, memory can run out, and a copy must lie within one pinned or device region.
 """
 
-import os
-
 import cython
 from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.backends import cpu_queue
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, NOT_READY, OK, PINNED, Region
-from cython.cimports.memferry.backends.cpu import Mark, tdelete, tfind, tsearch
+from cython.cimports.memferry.backends.cpu import Mark, pthread_atfork, tdelete, tfind, tsearch
 from cython.cimports.memferry.backends.cpu_queue import enqueue, has_reached
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.pages import map_pages, unmap_pages
@@ -232,4 +230,5 @@ def _unlock_regions() -> None:
     native.unlock(cython.address(regions_mutex))
 
 
-os.register_at_fork(before=_lock_regions, after_in_parent=_unlock_regions, after_in_child=_unlock_regions)
+# Python's own fork hooks can pass the GIL to a thread that then waits for this mutex.
+pthread_atfork(_lock_regions, _unlock_regions, _unlock_regions)
