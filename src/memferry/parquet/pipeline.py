@@ -89,8 +89,10 @@ class Pipeline:
         planner, home = self._planner, self._home
         most_pages = planner.choose(columns)
         planner.upload_bytes, planner.device_bytes = PARCEL_BYTES, budget_bytes // MOST_SLOTS
-        if not planner.has_nvcomp:
+        if not (planner.has_nvcomp and planner.has_zstd):
             planner.device_bytes = min(planner.device_bytes, WAVE_BYTES)
+        if not (planner.has_snappy or planner.has_zstd):
+            planner.upload_bytes //= 2  # such waves are brief, and a smaller ring stays in the host's cache
         self._waves.append(Wave(most_pages, len(columns)))
         self._measure(self._waves[0])
         self._waves += [Wave(most_pages, len(columns)) for _ in range(min(self._wave_count, PARCELS) - 1)]

@@ -24,6 +24,8 @@ cdef class Planner:
     cdef PageIndex index
     cdef readonly bint has_masks
     cdef bint has_nvcomp
+    cdef bint has_snappy
+    cdef bint has_zstd
     cdef int64_t upload_bytes
     cdef int64_t device_bytes
     cdef int64_t group

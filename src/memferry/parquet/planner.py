@@ -38,7 +38,7 @@ INT32, INT64, INT96 = 1, 2, 3  # Parquet's numbers
 
 def _nvcomp_scratch(nbytes: int, count: int) -> int:
     """About what nvCOMP 6.0 asks for. This only sizes the waves."""
-    return 3 * nbytes + count * 65536
+    return nbytes * 49 // 16 + count * 7000
 
 
 def _is_packed(page: cython.pointer) -> bool:
@@ -80,6 +80,8 @@ class Planner:
     index: PageIndex
     has_masks: bool
     has_nvcomp: bool
+    has_snappy: bool  # among the chosen columns
+    has_zstd: bool
     upload_bytes: int  # a wave stays within these two, unless one page alone is larger
     device_bytes: int
     group: int  # the next wave's first
@@ -184,7 +186,10 @@ class Planner:
         pages = cython.declare(int64_t, 0)
         for group in range(self.group_count):
             for position in range(self._column_count):
-                pages += self.index.trail(group, self._columns[position]).page_count
+                trail = self.index.trail(group, self._columns[position])
+                pages += trail.page_count
+                self.has_snappy |= trail.chunk.codec == SNAPPY
+                self.has_zstd |= trail.chunk.codec == ZSTD
         return min(pages, MOST_PAGES)
 
     def rewind(self) -> None:
