@@ -248,3 +248,41 @@ def test_the_kernels_compile_for_the_h100():
         print(sum(len(kernel.compile(90).cubin) > 0 for kernel in KERNELS.values()))
     """
     assert run_python(code, TRITON_INTERPRET="0") == "5"
+
+
+def test_whole_decimals_are_not_rounded(load):
+    large = 2**53 + 1
+    table = {"id": pa.array([Decimal(large)], pa.decimal128(38, 0)), "sum": [Decimal(f"{large}.00")]}
+    columns = {
+        "id": "id",
+        "sum": mf.Feature("sum", dtype="int64"),
+        "hashed": mf.Feature("id", hash_buckets=97),
+    }
+    (batch,) = load(table, columns=columns)
+    assert [array.tolist() for array in batch.values()] == [[large], [large], [mix(large) % 97]]
+    for value in (f"{large}.01", 2**63):
+        with pytest.raises(ValueError, match="'sum' has a value that int64 cannot hold"):
+            load({"sum": [Decimal(value)]}, columns={"x": columns["sum"]})
+
+
+def test_a_column_of_nulls_takes_the_type_of_those_beside_it(load):
+    columns = {
+        "numbers": ["nothing", "id"],
+        "words": mf.Feature(["nothing", "word"], vocabulary=["a", "b"]),
+        "hashed": mf.Feature(["nothing", "id"], hash_buckets=1),
+    }
+    (batch,) = load({"nothing": pa.nulls(1), "id": [2**53 + 1], "word": ["b"]}, columns=columns, fill=7)
+    assert [array.tolist() for array in batch.values()] == [[[7, 2**53 + 1]], [[7, 1]], [[7, 0]]]
+
+
+def test_a_vocabulary_tells_large_unsigned_words_from_negative_ones(load):
+    table = {"unsigned": np.uint64([2**64 - 1, 2**64 - 2, 1]), "signed": [-1, -2, 1]}
+    (batch,) = load(table, columns={"x": mf.Feature(list(table), vocabulary=[-1, 2**64 - 2, 1], fill=9)})
+    assert batch["x"].tolist() == [[9, 0], [1, 9], [2, 2]]
+
+
+@pytest.mark.parametrize("size", [-1, 1])
+def test_the_words_of_rows_that_are_left_out_need_no_ids(load, size):
+    table = {"id": [0, 1, 2], "tags": pa.array([["x"], ["?"], ["y"]], pa.list_(pa.string_view(), size))}
+    columns = {"tags": mf.Feature("tags", vocabulary=["x", "y"], pad_to=1)}
+    assert load(table, columns=columns, filters=[("id", "!=", 1)])[0]["tags"].tolist() == [[0], [1]]

@@ -327,6 +327,8 @@ def test_counters_name_the_stage_that_was_waited_for(device, tmp_path, monkeypat
         ({"columns": {"x": mf.Feature("word", hash_buckets=300, dtype="uint8")}}, "up to 299"),
         ({"columns": {"x": mf.Feature("word", vocabulary=[1])}}, "its vocabulary must be too"),
         ({"columns": {"x": mf.Feature("id", fill=0.5)}}, "fill=0.5 does not suit"),
+        ({"columns": {"x": mf.Feature("real", dtype="float16", fill=1e9)}}, "does not suit"),
+        ({"columns": {"x": mf.Feature("id", vocabulary=["1"])}}, "its vocabulary must be too"),
         ({"fill": {"di": 0}}, "no column 'di'"),
         ({"filters": [("id", ">", 99)]}, "no row passes"),
         ({"rank": 0, "world_size": 4}, r"fewer rows \(3\) than ranks \(4\)"),

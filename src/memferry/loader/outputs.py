@@ -95,15 +95,17 @@ def _output(name: str, feature: Feature, fields: list[Any], fill: Any, id_dtype:
     kinds = [_element_type(field, feature) for field in fields]
     categories = _categories(feature, fields, kinds)
     held_as = [_held_as(kind) if categories is None else np.dtype(np.int64) for kind in kinds]
-    dtype = feature.dtype or (np.result_type(*held_as) if categories is None else id_dtype)
-    if feature.dtype is None and is_float(dtype) and not any(map(is_float, held_as)):
+    # A column of nothing but nulls has no say, or it would turn the integers beside it into floats.
+    typed = [own for own, kind in zip(held_as, kinds, strict=True) if not pa.types.is_null(kind)] or held_as
+    dtype = feature.dtype or (np.result_type(*typed) if categories is None else id_dtype)
+    if feature.dtype is None and is_float(dtype) and not any(map(is_float, typed)):
         raise TypeError(f"no integer type holds all the columns of {name!r}; give its Feature a dtype")
     if categories is not None and (
         is_float(dtype) or not all(_holds(dtype, end) for end in categories.bounds)
     ):
         raise ValueError(f"the ids of {name!r} go up to {categories.bounds[1]:,}, which {dtype} cannot hold")
     buckets = 0
-    if feature.vocabulary is None and feature.hash_buckets and not is_text(kinds[0]):
+    if feature.vocabulary is None and feature.hash_buckets and not any(map(is_text, kinds)):
         buckets, categories, held_as = feature.hash_buckets, None, list(map(_held_as, kinds))
     inputs = []
     for field, numbers in zip(fields, held_as, strict=True):
@@ -142,6 +144,11 @@ def _element_type(field: Any, feature: Feature) -> Any:
         raise TypeError(
             f"column {field.name!r} is {field.type}, which no array can hold; leave it out of columns="
         )
+    # Databases export their integers as decimals, and float64 would round the large ones.
+    if pa.types.is_decimal(kind) and (
+        kind.scale <= 0 if feature.dtype is None else not is_float(feature.dtype)
+    ):
+        return pa.int64()
     return kind
 
 
@@ -154,9 +161,9 @@ def _held_as(kind: Any) -> DType:
 def _categories(feature: Feature, fields: list[Any], kinds: list[Any]) -> Categories | None:
     if feature.vocabulary is None and feature.hash_buckets is None:
         return None
-    of_text = is_text(kinds[0])
+    of_text = any(map(is_text, kinds))
     for field, kind in zip(fields, kinds, strict=True):
-        if not (is_text(kind) if of_text else pa.types.is_integer(kind)):
+        if not (pa.types.is_null(kind) or (is_text(kind) if of_text else pa.types.is_integer(kind))):
             raise TypeError(
                 f"ids are made of strings alone or of integers alone, and {field.name!r} is {field.type}"
             )
@@ -187,6 +194,7 @@ def _holds(dtype: DType, value: Any) -> bool:
     if not isinstance(value, Real | np.bool_):
         return False
     if is_float(dtype):
-        return True
+        with np.errstate(over="ignore"):
+            return math.isinf(value) or not np.isinf(np.array(value, dtype))
     low, high = bounds_of(dtype)
     return bool(low <= value <= high and value == int(value))  # type: ignore[arg-type,operator]

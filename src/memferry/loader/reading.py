@@ -78,6 +78,10 @@ def _as_numbers(source: Input, column: Any) -> Any:
     chunks, kind = list(map(_unwrapped, column.chunks)), storage_of(column.type)
     if not is_plain_list(kind):
         return pa.chunked_array([_converted(source, chunks)])
+    # The values of a slice include those of the rows that were left out.
+    chunks = [
+        pa.concat_arrays([chunk]) if len(chunk.values) > len(chunk.flatten()) else chunk for chunk in chunks
+    ]
     elements = _converted(source, [_unwrapped(chunk.values) for chunk in chunks])
     if pa.types.is_fixed_size_list(kind):
         kind = pa.list_(elements.type, kind.list_size)
@@ -98,8 +102,14 @@ def _unwrapped(chunk: Any) -> Any:
 def _converted(source: Input, chunks: list[Any]) -> Any:
     is_coded = pa.types.is_dictionary(chunks[0].type)
     values = pa.chunked_array([chunk.dictionary_decode() for chunk in chunks] if is_coded else chunks)
+    if pa.types.is_decimal(values.type) or (pa.types.is_null(values.type) and source.categories is None):
+        try:
+            values = values.cast(pa.from_numpy_dtype(source.dtype))
+        except pa.ArrowInvalid as error:
+            raise ValueError(
+                f"column {source.name!r} has a value that {source.dtype} cannot hold exactly; "
+                "give its Feature a float dtype"
+            ) from error
     if source.categories is not None:
         return source.categories.encode(values, source.name, may_be_unknown=source.fill is not None)
-    if pa.types.is_decimal(values.type) or pa.types.is_null(values.type):
-        values = values.cast(pa.float64())
     return values.combine_chunks()
