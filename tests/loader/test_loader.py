@@ -14,7 +14,7 @@ from loader_support import background_threads, flat, ids_of, numbered, on_host, 
 from support import MiB, eventually, run_python
 
 import memferry as mf
-from memferry.loader import budget, feed, for_jax
+from memferry.loader import budget, feed, for_jax, reading
 from memferry.loader.reading import Reader
 from memferry.testing import paused
 
@@ -182,6 +182,23 @@ def test_memory_stays_within_the_budget_and_flat(device, large, max_bytes, batch
             assert len(set(flat(ids_of(loader)))) == 33_333
         assert max_bytes // 4 < counted.stats().peak_bytes <= max_bytes
         eventually(lambda: used_bytes(device) == 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"rank": 1, "world_size": 3, "shuffle": True}])
+def test_long_strings_are_not_held_for_a_whole_window(cpu, tmp_path, monkeypatch, options):
+    source = numbered(tmp_path, [100] * 16, extra=lambda ids: {"text": [f"{id:1000}" for id in ids]})
+    columns = {"id": "id", "text": mf.Feature("text", vocabulary=[f"{id:1000}" for id in range(1600)])}
+    decode, sizes = reading.decode_on_host, []
+
+    def measured(*arguments):
+        decoded = decode(*arguments)
+        sizes.append(decoded["text"].nbytes)
+        return decoded
+
+    monkeypatch.setattr(reading, "decode_on_host", measured)
+    for batch in mf.Loader(source, 100, columns=columns, max_bytes=MiB, **options):
+        assert batch["text"].tolist() == batch["id"].tolist()
+    assert max(sizes) <= MiB // 4
 
 
 def test_the_default_budget_suits_a_small_device(cpu, large):

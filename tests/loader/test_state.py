@@ -194,3 +194,19 @@ def test_a_damaged_state_changes_nothing(cpu, source, change, cause):
     with pytest.raises(ValueError, match=cause):
         loader.load_state_dict(change(state))
     assert loader.state_dict() == state
+
+
+@pytest.mark.parametrize("column", ["fold", "half"])
+def test_a_filter_that_leaves_as_many_other_rows_is_refused(cpu, tmp_path, column):
+    source = numbered(tmp_path, [10, 10], extra=lambda ids: {"fold": ids % 2, "half": ids // 10})
+    first, second = (mf.Loader(source, 2, filters=[(column, "=", value)]) for value in (0, 1))
+    with pytest.raises(ValueError, match="another data set"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_a_renamed_partition_is_refused(cpu, tmp_path):
+    folder = numbered(tmp_path / "label=0", [4])
+    state = mf.Loader(tmp_path, 2).state_dict()
+    folder.rename(tmp_path / "label=1")
+    with pytest.raises(ValueError, match="another data set"):
+        mf.Loader(tmp_path, 2).load_state_dict(state)

@@ -16,7 +16,7 @@ from memferry.loader.feed import Feed
 from memferry.loader.frameworks import framework_named
 from memferry.loader.plan import Plan
 from memferry.loader.ranks import find_device, find_rank
-from memferry.loader.reading import Reader
+from memferry.loader.reading import Reader, find_survivors
 from memferry.loader.waits import FeedStats, Tally
 from memferry.parquet.dataset import Dataset
 from memferry.parquet.sources import Source
@@ -70,12 +70,12 @@ class Loader:
         made = outputs.resolve(dataset, columns, fill, index_dtype)
         for output in made:
             self._check_type(output)
-        survivors = np.array(dataset.surviving_rows(), np.int64)
-        groups = [group for group, rows in zip(dataset.row_groups, survivors, strict=True) if rows]
-        if not groups:
+        survivors = find_survivors(dataset, is_filtered=filters is not None)
+        if not survivors:
             cause = "it has no rows" if filters is None else "no row passes the filters"
             raise ValueError(f"the source, which starts at {dataset.files[0].path}, is empty: {cause}")
-        group_rows = survivors[survivors > 0]
+        groups = [each.group for each in survivors]
+        group_rows = np.array([each.rows for each in survivors], np.int64)
         self._plan = Plan(group_rows, self.batch_size, self.world_size, bool(drop_last), bool(shuffle), seed)
         if not self._plan.batch_count:
             warnings.warn(f"drop_last drops all {self._plan.rows:,} rows: no batch is full", stacklevel=2)
@@ -84,7 +84,7 @@ class Loader:
         if framework == "jax":
             room = replace(room, slab_rows=min(room.slab_rows, for_jax.MOST_SLAB_BATCHES * self.batch_size))
         self._feed = Feed(self._plan, self.rank, reader, room, self.device, framework, index_dtype)
-        self._identity = state.identity_of(dataset, self._plan)  # now, so that saving never needs the files
+        self._identity = state.identity_of(survivors, self._plan)  # now, so that saving never needs the files
         self._tally = Tally(("read", "batch", TRAINING))
         self._epoch, self._delivered, self._is_restored = 0, 0, False
         self._turn = object()

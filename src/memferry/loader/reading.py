@@ -1,7 +1,10 @@
 """A window's columns, as numbers on a device."""
 
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +23,29 @@ from memferry.parquet.results import Results
 from memferry.parquet.upload import upload
 from memferry.parquet.workers import in_parallel
 
+_TEXT_ROW_BYTES = 32  # the least that a word takes on its way to an id
+
+
+class Survivors(NamedTuple):
+    """The rows of a row group that pass the filter."""
+
+    group: RowGroup
+    rows: int
+    crc: int  # of which they are; 0 if all
+
+
+def find_survivors(dataset: Dataset, is_filtered: bool) -> list[Survivors]:
+    """For each row group that has any."""
+    if not is_filtered:
+        return [Survivors(group, group.num_rows, 0) for group in dataset.row_groups]
+
+    def of(group: RowGroup) -> Survivors:
+        selection = dataset.select([group])
+        crc = zlib.crc32(np.packbits(selection.masks[0]).tobytes()) if selection.masks else 0
+        return Survivors(group, selection.num_rows, crc)
+
+    return [each for each in in_parallel(of, dataset.row_groups, remote=dataset.is_remote) if each.rows]
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -32,7 +58,9 @@ class Reader:
     def read(self, pieces: list[Piece], stream: Stream, scratch_bytes: int) -> dict[Input, Column]:
         selection = self._select(pieces)
         inputs = [each for output in self.outputs for each in output.inputs]
-        columns = self._made_on_host([each for each in inputs if each.on_host], selection, stream)
+        columns = self._made_on_host(
+            [each for each in inputs if each.on_host], selection, stream, scratch_bytes
+        )
         if plain := [each for each in inputs if not each.on_host]:
             table = read_selection(
                 self.dataset,
@@ -59,25 +87,48 @@ class Reader:
             masks[index][survivors] = chosen
         return Selection(groups, masks, rows)
 
-    def _made_on_host(self, inputs: list[Input], selection: Selection, stream: Stream) -> dict[Input, Column]:
+    def _made_on_host(
+        self, inputs: list[Input], selection: Selection, stream: Stream, scratch_bytes: int
+    ) -> dict[Input, Column]:
         if not inputs:
             return {}
-        decoded = decode_on_host(self.dataset, selection, _fields(inputs))
-        numbers = in_parallel(lambda each: _as_numbers(each, decoded[each.name]), inputs, remote=False)
+        parts = [self._numbers_of(inputs, part) for part in _parts(selection, _fields(inputs), scratch_bytes)]
+        numbers = [pa.chunked_array(chain(*chunks)) for chunks in zip(*parts, strict=True)]
         results = Results(stream.device)
         columns = list(upload([{str(index): made for index, made in enumerate(numbers)}], results).values())
         results.hand_over([array for column in columns for array in column.arrays()], stream)
         return dict(zip(inputs, columns, strict=True))
+
+    def _numbers_of(self, inputs: list[Input], selection: Selection) -> list[list[Any]]:
+        decoded = decode_on_host(self.dataset, selection, _fields(inputs))
+        return in_parallel(lambda each: _as_numbers(each, decoded[each.name]), inputs, remote=False)
+
+
+def _parts(selection: Selection, fields: list[Any], most_bytes: int) -> Iterator[Selection]:
+    """A window is sized for its ids, and the strings behind them may take a thousand times as much."""
+    groups, masks = selection.groups, selection.masks
+    starts, nbytes = [], most_bytes
+    for index, group in enumerate(groups):
+        own = sum(max(group.unpacked_bytes(field.name), group.num_rows * _TEXT_ROW_BYTES) for field in fields)
+        if nbytes + own > most_bytes:
+            starts.append(index)
+            nbytes = 0
+        nbytes += own
+    for start, stop in pairwise([*starts, len(groups)]):
+        some, kept = groups[start:stop], masks and masks[start:stop]
+        rows = sum(map(np.count_nonzero, kept)) if kept else sum(group.num_rows for group in some)
+        yield Selection(some, kept, int(rows))
 
 
 def _fields(inputs: list[Input]) -> list[Any]:
     return list({each.name: each.field for each in inputs}.values())
 
 
-def _as_numbers(source: Input, column: Any) -> Any:
+def _as_numbers(source: Input, column: Any) -> list[Any]:
+    """A chunked array's chunks."""
     chunks, kind = list(map(_unwrapped, column.chunks)), storage_of(column.type)
     if not is_plain_list(kind):
-        return pa.chunked_array([_converted(source, chunks)])
+        return [_converted(source, chunks)]
     # The values of a slice include those of the rows that were left out.
     chunks = [
         pa.concat_arrays([chunk]) if len(chunk.values) > len(chunk.flatten()) else chunk for chunk in chunks
@@ -92,7 +143,7 @@ def _as_numbers(source: Input, column: Any) -> Any:
         own, start = elements[start : start + len(chunk.values)], start + len(chunk.values)
         buffers = chunk.buffers()[: kind.num_buffers]
         lists.append(pa.Array.from_buffers(kind, len(chunk), buffers, chunk.null_count, chunk.offset, [own]))
-    return pa.chunked_array(lists, kind)
+    return lists
 
 
 def _unwrapped(chunk: Any) -> Any:

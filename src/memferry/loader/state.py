@@ -2,21 +2,22 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from memferry.loader.checks import whole_number
 from memferry.loader.plan import Plan
-from memferry.parquet.dataset import Dataset
+from memferry.loader.reading import Survivors
 
 VERSION = 1
 _COUNTS = {"epoch": 0, "batches": 0, "window_rows": 1}  # with the least that each may be
 
 
-def identity_of(dataset: Dataset, plan: Plan) -> dict[str, Any]:
+def identity_of(survivors: list[Survivors], plan: Plan) -> dict[str, Any]:
     """All that decides the order of the rows, but for the epoch and the size of the windows."""
     return {
         "version": VERSION,
-        "dataset": _fingerprint(dataset, plan),
+        "dataset": _fingerprint(survivors),
         "batch_size": plan.batch_size,
         "world_size": plan.world_size,
         "drop_last": plan.drop_last,
@@ -46,12 +47,14 @@ def counts_in(state: Any, identity: dict[str, Any], batch_count: int) -> list[in
     return counts
 
 
-def _fingerprint(dataset: Dataset, plan: Plan) -> str:
+def _fingerprint(survivors: list[Survivors]) -> str:
     """Paths and dates are left out, so that a copy on another machine is the same data set.
 
     A footer holds the sizes and the statistics of all chunks, which tell most files of one size apart.
     """
-    digest = hashlib.sha256(plan.group_rows.astype("<i8").tobytes())
-    for file in dataset.files:
-        digest.update(f"{file.nbytes}:{file.footer_crc};".encode())
+    digest = hashlib.sha256()
+    for file, own in groupby(survivors, lambda each: each.group.file):
+        partition = {name: str(value) for name, value in file.partition.items()}
+        rows = [(each.group.index, each.rows, each.crc) for each in own]
+        digest.update(f"{file.nbytes}:{file.footer_crc}:{partition}:{rows};".encode())
     return digest.hexdigest()[:32]
