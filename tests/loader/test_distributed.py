@@ -2,6 +2,7 @@ import json
 
 import pytest
 from loader_support import flat, ids_of, numbered, torchrun
+from support import run_python
 
 import memferry as mf
 from memferry.loader.reading import Reader
@@ -55,6 +56,41 @@ def test_torchruns_variables_serve_before_a_process_group(tmp_path, monkeypatch)
     monkeypatch.delenv("RANK")
     with pytest.raises(ValueError, match="RANK is not"):
         mf.Loader(source, 4)
+
+
+def test_a_loader_that_was_made_before_the_job_began_refuses_to_run(cpu, tmp_path, monkeypatch):
+    early, whole = mf.Loader(numbered(tmp_path, [10]), 4), mf.Loader(tmp_path, 4, world_size=1)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="made for rank 0 of 1, and this is now rank 1 of 2"):
+        list(early)
+    assert flat(ids_of(whole)) == list(range(10))
+
+
+def test_forked_children_neither_hang_nor_repeat_rows_silently(tmp_path):
+    code = f"""
+        import os, warnings
+        import memferry as mf
+        from torch.utils.data import DataLoader, IterableDataset
+
+        loader = mf.Loader({str(numbered(tmp_path, [10] * 100))!r}, 10, device="cpu")
+        begun = iter(loader)
+        next(begun)
+
+        class Outcomes(IterableDataset):
+            def __iter__(self):
+                warnings.simplefilter("error", UserWarning)
+                for batches in (begun, loader):
+                    try:
+                        list(batches)
+                    except (RuntimeError, UserWarning) as error:
+                        yield str(error)
+
+        print(*DataLoader(Outcomes(), None, num_workers=2, timeout=30), len(list(begun)), sep="\\n")
+    """
+    *outcomes, left = run_python(code).splitlines()
+    assert ["before a fork" in line for line in outcomes] == [True, True, False, False]
+    assert ("2 workers gets all the rows" in outcomes[-1], left) == (True, "99")
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

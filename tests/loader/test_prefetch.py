@@ -2,7 +2,7 @@ import gc
 import os
 import signal
 import threading
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from itertools import count, islice
 
 import numpy as np
@@ -48,6 +48,29 @@ def test_structure_and_other_leaves_are_kept(device):
     assert first["words"] is words
     assert first["objects"] is objects
     assert (rest[:3], on_host(rest[3]).tolist()) == ([[1, 2], "text", None], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("framework", [None, "torch"])
+@pytest.mark.parametrize("dtype", [str, object, "datetime64[D]"])
+def test_arrays_that_are_not_numbers_stay_on_the_host_at_any_depth(device, dtype, framework):
+    days = np.array(["2020-01-01"], dtype)
+    source = UserDict(pair=Pair(np.ones(1), days), more=[{"days": days}])
+    (batch,) = mf.prefetch([source], framework=framework)
+    assert (type(batch), type(batch["pair"])) == (UserDict, Pair)
+    assert not isinstance(batch["pair"].image, np.ndarray)
+    assert batch["pair"].name is batch["more"][0]["days"] is source["pair"].name is days
+
+
+def test_a_batch_that_contains_itself_is_refused(cpu):
+    batch = [np.ones(1)]
+    batch += [batch, batch]
+    with pytest.raises(RecursionError, match="contains itself"):
+        list(mf.prefetch([batch]))
+
+
+def test_a_transform_cannot_end_the_pass_silently(cpu):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(mf.prefetch([np.ones(1)], transform=lambda batch: next(iter([]))))
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", "cupy"])
@@ -140,6 +163,13 @@ def test_a_loader_can_be_wrapped_and_resumed(device, tmp_path):
     batches.load_state_dict(batches.state_dict())
     assert seen + ids_of(batches) == expected
     assert not background_threads()
+
+
+def test_the_state_follows_set_epoch_after_a_loop_was_left(cpu, tmp_path):
+    batches = mf.prefetch(mf.Loader(numbered(tmp_path, [100]), 10))
+    assert len(list(islice(batches, 3))) == batches.state_dict()["batches"] == 3
+    batches.set_epoch(1)
+    assert (batches.state_dict()["epoch"], batches.state_dict()["batches"]) == (1, 0)
 
 
 def test_an_error_arrives_after_the_batches_before_it(device):

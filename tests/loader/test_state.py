@@ -106,6 +106,16 @@ def test_set_epoch_keeps_a_restored_position_only_for_its_epoch(cpu, source):
             assert ids_of(resumed) == expected
 
 
+def test_set_epoch_forgets_a_pass_that_was_left_but_not_one_under_way(cpu, source):
+    loader = mf.Loader(source, 8)
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert loader.state_dict()["batches"] == 0
+    for delivered, _ in enumerate(islice(loader, 3), 1):
+        loader.set_epoch(0)
+        assert loader.state_dict()["batches"] == delivered
+
+
 def test_a_pass_under_way_does_not_move_a_loaded_position(cpu, source):
     loader = mf.Loader(source, 8)
     earlier = iter(loader)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import contextvars
+import os
 import threading
 import traceback
 import weakref
@@ -35,13 +36,13 @@ class ReadAhead:
         depth: int,
         tally: Tally,
     ) -> None:
-        self._device, self._tally = device, tally
+        self._device, self._tally, self._pid = device, tally, os.getpid()
         self._clock = StageClock(TRAINING)
         self._items: SimpleQueue[Any] = SimpleQueue()
         self._rooms: SimpleQueue[Event | None] = SimpleQueue()
         self._errors: list[BaseException] = []
         self._free_rooms = depth
-        self._is_stopped = self._has_delivered = False
+        self.is_stopped = self._has_delivered = False
         # With the caller's context, `mf.using` reaches the thread.
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -51,7 +52,7 @@ class ReadAhead:
         )
 
     def enter(self, stage: str) -> None:
-        if self._is_stopped:
+        if self.is_stopped:
             raise _Stopped
         self._clock.enter(stage)
 
@@ -75,18 +76,21 @@ class ReadAhead:
             self.stop(PATIENCE_S)
 
     def stop(self, patience_s: float | None) -> None:
-        self._is_stopped = True
+        self.is_stopped = True
         self._rooms.put(None)
         # A garbage collection may run in the thread itself.
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(patience_s)
         self._drop_items()
+        self._items.put(_END)  # for a loop that is waiting in another thread
 
     def _take(self) -> Any:
-        if self._is_stopped:
-            raise RuntimeError("this pass over the batches was ended by a newer one, or by load_state_dict()")
+        if os.getpid() != self._pid:
+            raise RuntimeError("this pass over the batches began before a fork; start a new one in the child")
         before = self._clock.totals() if self._items.empty() else None
-        item = self._items.get()
+        item = _END if self.is_stopped else self._items.get()
+        if self.is_stopped:
+            raise RuntimeError("this pass over the batches was ended by a newer one, or by load_state_dict()")
         if before is not None and item is not _END:
             self._tally.count_wait(before, self._clock.totals(), is_first=not self._has_delivered)
         self._has_delivered = True
@@ -105,7 +109,7 @@ class ReadAhead:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # or they would hold device memory
             self._errors.append(error)
-        if self._is_stopped:
+        if self.is_stopped:
             self._drop_items()
         self._items.put(_END)
 

@@ -1,9 +1,10 @@
 """`Loader`."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from memferry.loader.checks import check_transform, whole_number
 from memferry.loader.feed import Feed
 from memferry.loader.frameworks import framework_named
 from memferry.loader.plan import Plan
-from memferry.loader.ranks import find_device, find_rank
+from memferry.loader.ranks import find_device, find_rank, require_same_job, warn_if_shared_by_workers
 from memferry.loader.reading import Reader, find_survivors
 from memferry.loader.waits import FeedStats, Tally
 from memferry.parquet.dataset import Dataset
@@ -59,6 +60,7 @@ class Loader:
         self.batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed)
         check_transform(transform)
         self.rank, self.world_size = find_rank(rank, world_size)
+        self._follows_job, self._pid = rank is None and world_size is None, os.getpid()
         self.device = find_device(device)
         self._transform, self._framework = transform, framework
         framework_named(framework).check(np.dtype(np.uint8), self.device)
@@ -87,7 +89,7 @@ class Loader:
         self._identity = state.identity_of(survivors, self._plan)  # now, so that saving never needs the files
         self._tally = Tally(("read", "batch", TRAINING))
         self._epoch, self._delivered, self._is_restored = 0, 0, False
-        self._turn = object()
+        self._turn, self._open_passes = object(), 0
 
     def __repr__(self) -> str:
         return f"<Loader of {len(self):,} batches on {self.device}, rank {self.rank} of {self.world_size}>"
@@ -97,12 +99,15 @@ class Loader:
         return self._plan.batch_count
 
     def __iter__(self) -> Iterator[Any]:
+        if self._follows_job:
+            require_same_job(self.rank, self.world_size)
+        warn_if_shared_by_workers(self._pid)
         # Some trainers stop at len(), and never ask for the end of a pass.
         if self._delivered == len(self) > 0 and not self._is_restored:
             self._epoch, self._delivered = self._epoch + 1, 0
         epoch, index, turn = self._epoch, self._delivered if self._is_restored else 0, self._turn
         transform, tally = self._transform, self._tally
-        with closing(self._feed.batches(epoch, index, tally)) as batches:
+        with self._open_pass(), closing(self._feed.batches(epoch, index, tally)) as batches:
             for batch in batches:
                 if transform is not None:
                     batch = transform(batch)
@@ -131,7 +136,8 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Naming the current epoch keeps a restored position."""
         epoch = whole_number("epoch", epoch, 0)
-        if epoch != self._epoch or (self._delivered == len(self) and not self._is_restored):
+        is_under_way = self._open_passes and self._delivered < len(self)
+        if epoch != self._epoch or not (self._is_restored or is_under_way):
             self._move_to(epoch, 0, is_restored=False)
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,6 +165,14 @@ class Loader:
     def stats(self) -> FeedStats:
         """Whether the loop waited, and on which stage: "read", "batch" or "training"."""
         return self._tally.stats()
+
+    @contextmanager
+    def _open_pass(self) -> Iterator[None]:
+        self._open_passes += 1
+        try:
+            yield
+        finally:
+            self._open_passes -= 1
 
     def _move_to(self, epoch: int, delivered: int, *, is_restored: bool) -> None:
         self._epoch, self._delivered, self._is_restored = epoch, delivered, is_restored

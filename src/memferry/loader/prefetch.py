@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from memferry.backends.device import Device, Event
 from memferry.loader.ahead import TRAINING, ReadAhead
 from memferry.loader.checks import check_transform, whole_number
-from memferry.loader.frameworks import framework_named, has_device_array
+from memferry.loader.frameworks import framework_named, has_device_array, with_leaves_changed
 from memferry.loader.ranks import find_device
 from memferry.loader.waits import FeedStats, Tally
 from memferry.transfer.api import to_device
@@ -71,7 +72,7 @@ class Prefetcher:
         if name == "set_epoch":
             for holder in [self.source, *[getattr(self.source, each, None) for each in _FORWARDED]]:
                 if hasattr(holder, name):
-                    return getattr(holder, name)
+                    return partial(self._set_epoch, holder)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __iter__(self) -> Iterator[Any]:
@@ -86,15 +87,26 @@ class Prefetcher:
         ahead = ReadAhead(run.copies, self.device, self._depth, self._tally)
         self._last = run, ahead
         with closing(ahead.items(run.mark)) as items:
-            yield from map(lambda item: self._deliver(run, *item), items)  # noqa: C417 - it keeps no item
+            for item in items:
+                held = [self._deliver(run, *item)]
+                del item
+                yield held.pop()  # so that the loop alone keeps the batch
         self._last = None
 
     def stats(self) -> FeedStats:
         """Whether the loop waited, and on which stage: "source", "copy" or "training"."""
         return self._tally.stats()
 
-    def _deliver(self, run: "_Pass", transfer: Any, state: Any) -> Any:
-        batch = _unpacked(transfer.result())  # which hands the arrays to this thread's stream
+    def _set_epoch(self, holder: Any, *arguments: Any, **options: Any) -> Any:
+        # The position at which a loop was left is no longer where the next one will start.
+        if self._last is not None and self._last[1].is_stopped and not self._last[0].is_one_shot:
+            self._end_pass()
+        return holder.set_epoch(*arguments, **options)
+
+    def _deliver(self, run: "_Pass", transfer: Any, has_asides: bool, state: Any) -> Any:
+        _, batch = transfer.result()  # which hands the arrays to this thread's stream
+        if has_asides:
+            batch = with_leaves_changed(batch, _taken_back)
         if self._transform is not None:
             batch = self._transform(batch)
         run.state = state
@@ -145,53 +157,44 @@ class _Pass:
     def mark(self) -> Event | None:
         return self._streams.current_stream(self._device).record() if self._device.kind == "cuda" else None
 
-    def copies(self, ahead: ReadAhead) -> Generator[tuple[Any, Any], None, None]:
+    def copies(self, ahead: ReadAhead) -> Generator[tuple[Any, bool, Any], None, None]:
         batches = self._batches.pop()  # so that the source lets go of its workers when this thread ends
         with self._on_own_stream or nullcontext():
             while True:
                 ahead.await_room()
                 ahead.enter("source")
                 try:
-                    fetched = [_packed(next(batches))]
+                    fetched = [next(batches)]
                 except StopIteration:
                     return
                 self.fetched += 1
                 state = self._snapshot()
                 ahead.enter("copy")
-                yield self._copied(fetched.pop()), state
+                yield *self._copied(fetched.pop()), state
 
-    def _copied(self, tree: list[Any]) -> Any:
-        """A finished transfer, as the source may reuse its arrays for the next batch."""
+    def _copied(self, batch: Any) -> tuple[Any, bool]:
+        """A finished transfer, as the source may reuse its arrays, and whether any were set aside."""
+        tree = [None, with_leaves_changed(batch, _set_aside)]  # in a list, even a number is a tree
         # The loop's stream may still be writing a device array.
         after = self._loop_stream if self._device.kind == "cuda" and has_device_array(tree) else None
         transfer = to_device(tree, self._device, stream=after, framework=self._framework, wait=False)
         transfer.result()
-        return transfer
+        return transfer, tree[1] is not batch
 
     def _snapshot(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
 
 class _Aside:
-    """Hides a NumPy array of strings or objects, which has no place on a device."""
+    """Hides a NumPy array of strings, objects or times, which has no place on a device."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
 
 
-def _packed(batch: Any) -> list[Any]:
-    """Within a list, even a batch with no array is a tree."""
-    if type(batch) is dict:
-        batch = {key: _Aside(value) if _is_text(value) else value for key, value in batch.items()}
-    return [None, batch]
+def _set_aside(leaf: Any) -> Any:
+    return _Aside(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSTUMm" else leaf
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "OSTU"
-
-
-def _unpacked(tree: list[Any]) -> Any:
-    batch = tree[1]
-    if type(batch) is dict:
-        return {key: value.array if type(value) is _Aside else value for key, value in batch.items()}
-    return batch
+def _taken_back(leaf: Any) -> Any:
+    return leaf.array if type(leaf) is _Aside else leaf

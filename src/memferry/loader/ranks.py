@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Any
 
 from memferry.backends import discovery
@@ -24,6 +25,27 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size ({world_size}), not {rank}")
     return rank, world_size
+
+
+def require_same_job(rank: int, world_size: int) -> None:
+    """For a rank that was found, not given. Made too early, every rank's loader would give all the rows."""
+    found = _launched_as()
+    if found[1] > 1 and found != (rank, world_size):
+        raise RuntimeError(
+            f"the loader was made for rank {rank} of {world_size}, and this is now rank {found[0]} of "
+            f"{found[1]}; make it after the process group has started, or pass rank= and world_size="
+        )
+
+
+def warn_if_shared_by_workers(maker_pid: int) -> None:
+    data = sys.modules.get("torch.utils.data")
+    worker = None if data is None or os.getpid() == maker_pid else data.get_worker_info()
+    if worker is not None and worker.num_workers > 1:
+        warnings.warn(
+            f"each of the DataLoader's {worker.num_workers} workers gets all the rows of this Loader; "
+            "it reads ahead by itself, so loop over it directly",
+            stacklevel=3,
+        )
 
 
 def find_device(device: Any) -> Device:
