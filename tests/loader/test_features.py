@@ -286,3 +286,8 @@ def test_the_words_of_rows_that_are_left_out_need_no_ids(load, size):
     table = {"id": [0, 1, 2], "tags": pa.array([["x"], ["?"], ["y"]], pa.list_(pa.string_view(), size))}
     columns = {"tags": mf.Feature("tags", vocabulary=["x", "y"], pad_to=1)}
     assert load(table, columns=columns, filters=[("id", "!=", 1)])[0]["tags"].tolist() == [[0], [1]]
+
+
+def test_a_fill_may_be_a_decimal(load):
+    (batch,) = load({"price": [Decimal("1.5"), None], "count": [None, Decimal(3)]}, fill=Decimal(2))
+    assert [array.tolist() for array in batch.values()] == [[1.5, 2], [2, 3]]

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import pickle
 import signal
 import threading
 
@@ -335,6 +336,9 @@ def test_counters_name_the_stage_that_was_waited_for(device, tmp_path, monkeypat
         ({"columns": {"x": ["id", "reel"]}}, "did you mean 'real'"),
         ({"columns": "id"}, "list of names"),
         ({"columns": []}, "columns is empty"),
+        ({"columns": ["real", mf.Feature("id")]}, "needs a name"),
+        ({"columns": mf.Feature("id")}, "needs a name"),
+        ({"columns": {"x": mf.Feature("real", dtype="float16")}, "fill": 1e9}, "does not suit"),
         ({"columns": None}, "'word' holds strings"),
         ({"columns": ["pair"]}, "'pair' is struct"),
         ({"columns": {"x": ["id", "list"]}}, "cannot be stacked"),
@@ -373,6 +377,7 @@ def test_bad_input_is_refused_before_training(cpu, tmp_path, options, cause):
         ({"names": {"a", "b"}}, "name or a list"),
         ({"dtype": "complex64"}, "dtype must be"),
         ({"pad_to": 0}, "at least 1"),
+        ({"hash_buckets": 2**63}, "must be below"),
         ({"vocabulary": {"a", "b"}}, "not a set"),
         ({"vocabulary": ["a", "b", "a"]}, "'a' more than once"),
         ({"vocabulary": []}, "is empty"),
@@ -381,6 +386,11 @@ def test_bad_input_is_refused_before_training(cpu, tmp_path, options, cause):
 def test_bad_features(options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         mf.Feature(**{"names": "a", **options})
+
+
+def test_pickling_says_what_to_do_instead(cpu, small):
+    with pytest.raises(TypeError, match="make one in each process"):
+        pickle.dumps(mf.Loader(small, 8))
 
 
 def test_an_empty_source(cpu, tmp_path):

@@ -39,6 +39,8 @@ class Feature:
         self.fill = fill
         self.pad_to = None if pad_to is None else whole_number("pad_to", pad_to, 1)
         self.hash_buckets = None if hash_buckets is None else whole_number("hash_buckets", hash_buckets, 1)
+        if self.hash_buckets is not None and self.hash_buckets >= 2**63:
+            raise ValueError(f"hash_buckets must be below 2**63, not {self.hash_buckets}")
         self.vocabulary = None if vocabulary is None else _numbered(vocabulary)
 
     def __repr__(self) -> str:

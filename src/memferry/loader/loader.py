@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -93,6 +93,11 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"<Loader of {len(self):,} batches on {self.device}, rank {self.rank} of {self.world_size}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Loader cannot be pickled or copied; make one in each process, and save its state_dict()"
+        )
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""

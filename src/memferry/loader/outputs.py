@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import Enum, auto
 from numbers import Real
 from typing import Any
@@ -68,6 +69,8 @@ def bounds_of(dtype: DType) -> tuple[int, int]:
 
 
 def resolve(dataset: Dataset, columns: Columns, fill: Any, id_dtype: DType) -> list[Output]:
+    if isinstance(columns, Feature) or (isinstance(columns, list | tuple) and Feature in map(type, columns)):
+        raise TypeError("a Feature needs a name for its array: write columns={'name': mf.Feature(...)}")
     if isinstance(columns, Mapping):
         features = {
             name: made if isinstance(made, Feature) else Feature(made) for name, made in columns.items()
@@ -182,10 +185,12 @@ def _fill(
     if isinstance(fill, str | bytes) and categories is not None and categories.of_text:
         number = categories.encode(pa.chunked_array([[fill]]), column, may_be_unknown=True)[0].as_py()
         fill = fill if number is None else number
+    if isinstance(fill, Decimal):
+        fill = int(fill) if fill.is_finite() and fill == int(fill) else float(fill)
     if _holds(dtype, fill):
         return fill, ""
     objection = f"fill={fill!r} does not suit {output!r}, which is {dtype}"
-    if is_specific:
+    if is_specific or (is_float(dtype) and isinstance(fill, Real)):  # which NaN must not replace
         raise ValueError(objection)
     return None, objection
 
