@@ -1,11 +1,12 @@
 """`Loader`."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from memferry.loader.checks import check_transform, whole_number
 from memferry.loader.feed import Feed
 from memferry.loader.frameworks import framework_named
 from memferry.loader.plan import Plan
-from memferry.loader.ranks import find_device, find_rank
-from memferry.loader.reading import Reader
+from memferry.loader.ranks import find_device, find_rank, require_same_job, warn_if_shared_by_workers
+from memferry.loader.reading import Reader, find_survivors
 from memferry.loader.waits import FeedStats, Tally
 from memferry.parquet.dataset import Dataset
 from memferry.parquet.sources import Source
@@ -59,6 +60,7 @@ class Loader:
         self.batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed)
         check_transform(transform)
         self.rank, self.world_size = find_rank(rank, world_size)
+        self._follows_job, self._pid = rank is None and world_size is None, os.getpid()
         self.device = find_device(device)
         self._transform, self._framework = transform, framework
         framework_named(framework).check(np.dtype(np.uint8), self.device)
@@ -70,12 +72,12 @@ class Loader:
         made = outputs.resolve(dataset, columns, fill, index_dtype)
         for output in made:
             self._check_type(output)
-        survivors = np.array(dataset.surviving_rows(), np.int64)
-        groups = [group for group, rows in zip(dataset.row_groups, survivors, strict=True) if rows]
-        if not groups:
+        survivors = find_survivors(dataset, is_filtered=filters is not None)
+        if not survivors:
             cause = "it has no rows" if filters is None else "no row passes the filters"
             raise ValueError(f"the source, which starts at {dataset.files[0].path}, is empty: {cause}")
-        group_rows = survivors[survivors > 0]
+        groups = [each.group for each in survivors]
+        group_rows = np.array([each.rows for each in survivors], np.int64)
         self._plan = Plan(group_rows, self.batch_size, self.world_size, bool(drop_last), bool(shuffle), seed)
         if not self._plan.batch_count:
             warnings.warn(f"drop_last drops all {self._plan.rows:,} rows: no batch is full", stacklevel=2)
@@ -84,25 +86,33 @@ class Loader:
         if framework == "jax":
             room = replace(room, slab_rows=min(room.slab_rows, for_jax.MOST_SLAB_BATCHES * self.batch_size))
         self._feed = Feed(self._plan, self.rank, reader, room, self.device, framework, index_dtype)
-        self._identity = state.identity_of(dataset, self._plan)  # now, so that saving never needs the files
+        self._identity = state.identity_of(survivors, self._plan)  # now, so that saving never needs the files
         self._tally = Tally(("read", "batch", TRAINING))
         self._epoch, self._delivered, self._is_restored = 0, 0, False
-        self._turn = object()
+        self._turn, self._open_passes = object(), 0
 
     def __repr__(self) -> str:
         return f"<Loader of {len(self):,} batches on {self.device}, rank {self.rank} of {self.world_size}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Loader cannot be pickled or copied; make one in each process, and save its state_dict()"
+        )
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""
         return self._plan.batch_count
 
     def __iter__(self) -> Iterator[Any]:
+        if self._follows_job:
+            require_same_job(self.rank, self.world_size)
+        warn_if_shared_by_workers(self._pid)
         # Some trainers stop at len(), and never ask for the end of a pass.
         if self._delivered == len(self) > 0 and not self._is_restored:
             self._epoch, self._delivered = self._epoch + 1, 0
         epoch, index, turn = self._epoch, self._delivered if self._is_restored else 0, self._turn
         transform, tally = self._transform, self._tally
-        with closing(self._feed.batches(epoch, index, tally)) as batches:
+        with self._open_pass(), closing(self._feed.batches(epoch, index, tally)) as batches:
             for batch in batches:
                 if transform is not None:
                     batch = transform(batch)
@@ -131,7 +141,8 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Naming the current epoch keeps a restored position."""
         epoch = whole_number("epoch", epoch, 0)
-        if epoch != self._epoch or (self._delivered == len(self) and not self._is_restored):
+        is_under_way = self._open_passes and self._delivered < len(self)
+        if epoch != self._epoch or not (self._is_restored or is_under_way):
             self._move_to(epoch, 0, is_restored=False)
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,6 +170,14 @@ class Loader:
     def stats(self) -> FeedStats:
         """Whether the loop waited, and on which stage: "read", "batch" or "training"."""
         return self._tally.stats()
+
+    @contextmanager
+    def _open_pass(self) -> Iterator[None]:
+        self._open_passes += 1
+        try:
+            yield
+        finally:
+            self._open_passes -= 1
 
     def _move_to(self, epoch: int, delivered: int, *, is_restored: bool) -> None:
         self._epoch, self._delivered, self._is_restored = epoch, delivered, is_restored

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import Enum, auto
 from numbers import Real
 from typing import Any
@@ -68,6 +69,8 @@ def bounds_of(dtype: DType) -> tuple[int, int]:
 
 
 def resolve(dataset: Dataset, columns: Columns, fill: Any, id_dtype: DType) -> list[Output]:
+    if isinstance(columns, Feature) or (isinstance(columns, list | tuple) and Feature in map(type, columns)):
+        raise TypeError("a Feature needs a name for its array: write columns={'name': mf.Feature(...)}")
     if isinstance(columns, Mapping):
         features = {
             name: made if isinstance(made, Feature) else Feature(made) for name, made in columns.items()
@@ -95,15 +98,17 @@ def _output(name: str, feature: Feature, fields: list[Any], fill: Any, id_dtype:
     kinds = [_element_type(field, feature) for field in fields]
     categories = _categories(feature, fields, kinds)
     held_as = [_held_as(kind) if categories is None else np.dtype(np.int64) for kind in kinds]
-    dtype = feature.dtype or (np.result_type(*held_as) if categories is None else id_dtype)
-    if feature.dtype is None and is_float(dtype) and not any(map(is_float, held_as)):
+    # A column of nothing but nulls has no say, or it would turn the integers beside it into floats.
+    typed = [own for own, kind in zip(held_as, kinds, strict=True) if not pa.types.is_null(kind)] or held_as
+    dtype = feature.dtype or (np.result_type(*typed) if categories is None else id_dtype)
+    if feature.dtype is None and is_float(dtype) and not any(map(is_float, typed)):
         raise TypeError(f"no integer type holds all the columns of {name!r}; give its Feature a dtype")
     if categories is not None and (
         is_float(dtype) or not all(_holds(dtype, end) for end in categories.bounds)
     ):
         raise ValueError(f"the ids of {name!r} go up to {categories.bounds[1]:,}, which {dtype} cannot hold")
     buckets = 0
-    if feature.vocabulary is None and feature.hash_buckets and not is_text(kinds[0]):
+    if feature.vocabulary is None and feature.hash_buckets and not any(map(is_text, kinds)):
         buckets, categories, held_as = feature.hash_buckets, None, list(map(_held_as, kinds))
     inputs = []
     for field, numbers in zip(fields, held_as, strict=True):
@@ -142,6 +147,11 @@ def _element_type(field: Any, feature: Feature) -> Any:
         raise TypeError(
             f"column {field.name!r} is {field.type}, which no array can hold; leave it out of columns="
         )
+    # Databases export their integers as decimals, and float64 would round the large ones.
+    if pa.types.is_decimal(kind) and (
+        kind.scale <= 0 if feature.dtype is None else not is_float(feature.dtype)
+    ):
+        return pa.int64()
     return kind
 
 
@@ -154,9 +164,9 @@ def _held_as(kind: Any) -> DType:
 def _categories(feature: Feature, fields: list[Any], kinds: list[Any]) -> Categories | None:
     if feature.vocabulary is None and feature.hash_buckets is None:
         return None
-    of_text = is_text(kinds[0])
+    of_text = any(map(is_text, kinds))
     for field, kind in zip(fields, kinds, strict=True):
-        if not (is_text(kind) if of_text else pa.types.is_integer(kind)):
+        if not (pa.types.is_null(kind) or (is_text(kind) if of_text else pa.types.is_integer(kind))):
             raise TypeError(
                 f"ids are made of strings alone or of integers alone, and {field.name!r} is {field.type}"
             )
@@ -175,10 +185,12 @@ def _fill(
     if isinstance(fill, str | bytes) and categories is not None and categories.of_text:
         number = categories.encode(pa.chunked_array([[fill]]), column, may_be_unknown=True)[0].as_py()
         fill = fill if number is None else number
+    if isinstance(fill, Decimal):
+        fill = int(fill) if fill.is_finite() and fill == int(fill) else float(fill)
     if _holds(dtype, fill):
         return fill, ""
     objection = f"fill={fill!r} does not suit {output!r}, which is {dtype}"
-    if is_specific:
+    if is_specific or (is_float(dtype) and isinstance(fill, Real)):  # which NaN must not replace
         raise ValueError(objection)
     return None, objection
 
@@ -187,6 +199,7 @@ def _holds(dtype: DType, value: Any) -> bool:
     if not isinstance(value, Real | np.bool_):
         return False
     if is_float(dtype):
-        return True
+        with np.errstate(over="ignore"):
+            return math.isinf(value) or not np.isinf(np.array(value, dtype))
     low, high = bounds_of(dtype)
     return bool(low <= value <= high and value == int(value))  # type: ignore[arg-type,operator]
