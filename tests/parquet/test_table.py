@@ -5,6 +5,7 @@ import gc
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from parquet_support import read_like_pyarrow, written
@@ -48,11 +49,32 @@ def test_offsets_are_widened_where_one_piece_needs_it(cpu, tmp_path, monkeypatch
     assert "large_" in str(read_like_pyarrow(written(tmp_path, {name: KINDS[name]}))[name].type)
 
 
-def test_dictionaries_that_outgrow_their_indices(cpu, tmp_path):
-    for part in "ab":
+NULL_THIRD, OFFSETS = pa.array([False, False, True, False]), pa.array([0, 1, 3, 3, 4], pa.int32())
+NESTS = {
+    "struct": lambda inner: pa.StructArray.from_arrays([inner], ["x"], mask=NULL_THIRD),
+    "list": lambda inner: pa.ListArray.from_arrays(OFFSETS, inner, mask=NULL_THIRD),
+    "fixed_list": lambda inner: pa.FixedSizeListArray.from_arrays(pa.concat_arrays([inner] * 2), 2),
+    "map": lambda inner: pa.MapArray.from_arrays(OFFSETS, list("abcd"), inner, mask=NULL_THIRD),
+}
+
+
+@pytest.mark.parametrize("nest", NESTS)
+@pytest.mark.parametrize("name", ["list_view", "string_view", "uuid", "null"])
+def test_kinds_within_kinds(cpu, tmp_path, name, nest):
+    path = written(tmp_path, {"a": NESTS[nest](KINDS[name])})
+    read_like_pyarrow([path, path])
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_dictionaries_that_outgrow_their_indices(cpu, tmp_path, is_nested):
+    for part in "abc":
         words = pa.array([f"{part}{index}" for index in range(100)])
-        written(tmp_path, {"a": pa.DictionaryArray.from_arrays(np.arange(100, dtype=np.int8), words)}, part)
-    assert len(set(mf.read_parquet(tmp_path).to_arrow()["a"].to_pylist())) == 200
+        column = pa.DictionaryArray.from_arrays(pa.array([None, *range(100)], pa.int8()), words)
+        written(tmp_path, {"a": pa.StructArray.from_arrays([column], ["x"]) if is_nested else column}, part)
+    table, expected = mf.read_parquet(tmp_path), pq.read_table(tmp_path)
+    assert "indices=int32" in str(table["a"].type)
+    table.to_arrow().validate(full=True)
+    assert (table.to_arrow().schema, table.to_arrow().to_pydict()) == (expected.schema, expected.to_pydict())
 
 
 @pytest.fixture

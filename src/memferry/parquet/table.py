@@ -9,6 +9,7 @@ import pyarrow as pa
 from memferry.backends.device import Device
 from memferry.parquet import export
 from memferry.parquet.column import Column, download
+from memferry.parquet.narrowing import in_chunks_of
 
 
 class Table:
@@ -47,8 +48,7 @@ class Table:
     @cached_property
     def schema(self) -> Any:
         """The `pyarrow.Schema` of `to_arrow`."""
-        fields = [_as_returned(field, self._columns[field.name].type) for field in self._fields]
-        return pa.schema(fields, self._whole.metadata)
+        return pa.schema(self._fields, self._whole.metadata)
 
     @property
     def column_names(self) -> list[str]:
@@ -69,7 +69,7 @@ class Table:
             return pa.table({"": pa.nulls(self.num_rows)}, metadata=self.schema.metadata).select([])
         arrays = download(list(self._columns.values()))
         columns = [
-            pa.chunked_array(_in_chunks_of(field.type, array), field.type)
+            pa.chunked_array(in_chunks_of(field.type, array), field.type)
             for field, array in zip(self.schema, arrays, strict=True)
         ]
         return pa.Table.from_arrays(columns, schema=self.schema)
@@ -81,34 +81,3 @@ class Table:
     def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> tuple[Any, Any]:
         rows = Column(pa.struct([]), self.num_rows, 0, self.device, children=tuple(self._columns.values()))
         return self.__arrow_c_schema__(), export.device_array(rows, options)
-
-
-def _as_returned(field: Any, held_as: Any) -> Any:
-    """Wider offsets can be narrowed again by cutting the column up; wider indices cannot."""
-    if pa.types.is_dictionary(field.type) and held_as.index_type != field.type.index_type:
-        return field.with_type(pa.dictionary(held_as.index_type, field.type.value_type, field.type.ordered))
-    return field
-
-
-def _in_chunks_of(kind: Any, array: Any) -> list[Any]:
-    """A column may be held in a wider type than the file's, whose offsets would overflow in one piece."""
-    if array.type == kind:
-        return [array]
-    try:
-        return [_narrowed(array, kind)]
-    except pa.ArrowInvalid:
-        if len(array) < 2:
-            raise
-    halves = array[: len(array) // 2], array[len(array) // 2 :]
-    return [chunk for half in halves for chunk in _in_chunks_of(kind, pa.concat_arrays([half]))]
-
-
-def _narrowed(array: Any, kind: Any) -> Any:
-    if not (pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)):
-        return array.cast(kind)
-    # pyarrow cannot cast to these.
-    as_view = pa.ListViewArray if pa.types.is_list_view(kind) else pa.LargeListViewArray
-    offsets = array.offsets.cast(pa.int32() if pa.types.is_list_view(kind) else pa.int64())
-    sizes = array.value_lengths().fill_null(0).cast(offsets.type)
-    values = _narrowed(array.values, kind.value_type)
-    return as_view.from_arrays(offsets[:-1], sizes, values, kind, mask=array.is_null())
