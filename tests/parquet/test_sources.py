@@ -119,6 +119,19 @@ def test_a_partition_column_that_the_files_hold_too(cpu, tmp_path):
     assert mf.read_parquet(tmp_path).to_arrow().equals(pa.table({"a": [5]}))
 
 
+@pytest.mark.parametrize("value", ["007", "7", None])
+def test_a_filter_believes_the_files_before_their_folders(cpu, tmp_path, value):
+    """As Polars writes them: with the keys in the files too."""
+    for code in ("007", "7", None):
+        for part in ("x", "y"):
+            folder = f"code={code or '__HIVE_DEFAULT_PARTITION__'}/part={part}"
+            written(tmp_path, {"code": pa.array([code], pa.string())}, f"{folder}/t")
+    (tmp_path / "code=7/part=x/t").write_text("damaged, and ruled out")
+    is_wanted = pc.field("code").is_null() if value is None else pc.field("code") == value
+    table = mf.read_parquet(tmp_path, filters=is_wanted & (pc.field("part") == "y"))
+    assert table.to_arrow().to_pydict() == {"code": [value], "part": ["y"]}
+
+
 def test_schemas_are_joined(kernels, tmp_path):
     written(tmp_path, {"a": pa.array([1], pa.int32()), "b": [1.5], "c": [1]}, "1")
     written(tmp_path, {"d": ["x"], "b": [2.5], "a": [2**40]}, "2")

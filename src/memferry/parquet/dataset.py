@@ -47,22 +47,28 @@ class Dataset:
     def _open(self, found: list[Found]) -> list[ParquetFile]:
         """The first file is opened for its schema; the others, unless their partition is ruled out."""
         first = ParquetFile(found[0].path, found[0].filesystem)
-        wanted, fragments = list(range(len(found))), list[Any]([None] * len(found))
-        if self._filter is not None:
-            expressions = [None] * len(found) if self.partitions is None else self.partitions.expressions
-            fragments = list(map(self._filter.fragment_of, found, expressions))
+        wanted: Sequence[int] = range(len(found))
+        if self._filter is not None and self.partitions is not None:
+            fragments = [self._fragment(file, index, first) for index, file in enumerate(found)]
             left = self._filter.paths_left(fragments, self._with_partitions(first.layout.schema))
             if left is not None:
                 wanted = [index for index in wanted if not index or fragments[index].path in left]
 
         def open_one(index: int) -> ParquetFile:
             file = ParquetFile(found[index].path, found[index].filesystem) if index else first
-            file.fragment = fragments[index]
+            if self._filter is not None:
+                file.fragment = self._fragment(found[index], index, file)
             if self.partitions is not None:
                 file.partition = self.partitions.values[index]
             return file
 
         return in_parallel(open_one, wanted, remote=True) if self.is_remote else list(map(open_one, wanted))
+
+    def _fragment(self, found: Found, index: int, like: ParquetFile) -> Any:
+        """pyarrow's view of a file that has the columns of `like`."""
+        assert self._filter is not None
+        guarantee = None if self.partitions is None else self.partitions.guarantee(index, like.layout.columns)
+        return self._filter.fragment_of(found, guarantee)
 
     def _with_partitions(self, schema: Any) -> Any:
         """Some writers keep a partition's column in the files too; that one is used."""

@@ -148,9 +148,7 @@ def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
         return pa.chunked_array(
             [pa.nulls(group.num_rows, field.type) if value is None else pa.repeat(value, group.num_rows)]
         )
-    dictionary = dataset.partitions.dictionaries[field.name]
-    index = pa.scalar(None if value is None else dictionary.index(value).as_py(), field.type.index_type)
-    return pa.chunked_array([pa.DictionaryArray.from_arrays(pa.repeat(index, group.num_rows), dictionary)])
+    return pa.chunked_array([dataset.partitions.column(field.name, value, group.num_rows)])
 
 
 def _keep(column: Any, mask: np.ndarray[Any, Any]) -> Any:

@@ -1,6 +1,8 @@
 """Hive partitions: folders named `key=value` that stand for columns."""
 
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +17,32 @@ class Partitions:
     dictionaries: dict[str, Any]
     expressions: list[Any]  # for each file: what its folders say of its rows
     values: list[dict[str, Any]]
+
+    def guarantee(self, index: int, stored: Container[str]) -> Any:
+        """What a filter may assume of a file's rows. Folders say nothing of a column that is `stored` in it.
+
+        Their names are typed by guesswork: "007" would stand for the number 7.
+        """
+        if not any(key in stored for key in self.values[index]):
+            return self.expressions[index]
+        import pyarrow.compute as pc
+
+        known = pc.scalar(True)
+        for key, value in self.values[index].items():
+            if key not in stored:
+                known &= pc.field(key).is_null() if value is None else pc.field(key) == value
+        return known
+
+    def column(self, key: str, value: Any, num_rows: int) -> Any:
+        index = pa.scalar(self._indices[key].get(value), self.schema.field(key).type.index_type)
+        return pa.DictionaryArray.from_arrays(pa.repeat(index, num_rows), self.dictionaries[key], safe=False)
+
+    @cached_property
+    def _indices(self) -> dict[str, dict[Any, int]]:
+        return {
+            key: {value: index for index, value in enumerate(dictionary.to_pylist())}
+            for key, dictionary in self.dictionaries.items()
+        }
 
 
 def find_partitions(folders: list[str]) -> Partitions | None:

@@ -149,18 +149,30 @@ class _Gatherer:
         return pa.map_(child.type.field(0), child.type.field(1), kind.keys_sorted), parts
 
     def _dictionary(self, chunks: list[Any], kind: Any) -> tuple[Any, dict[str, Any]]:
-        chunked = pa.chunked_array(chunks or [pa.array([], kind)])
-        try:
-            chunks = chunked.unify_dictionaries().chunks
-        except pa.ArrowInvalid:  # together the chunks have more entries than the indices can number
-            kind = pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-            chunks = chunked.cast(kind).unify_dictionaries().chunks
+        chunks = _with_one_dictionary(chunks or [pa.array([], kind)])
+        kind = chunks[0].type
         dictionary = self.gather([chunks[0].dictionary], kind.value_type)
         _, parts = self._parts([chunk.indices for chunk in chunks], kind.index_type)
         return pa.dictionary(kind.index_type, dictionary.type, kind.ordered), {
             **parts,
             "dictionary": dictionary,
         }
+
+
+def _with_one_dictionary(chunks: list[Any]) -> list[Any]:
+    # Merging hashes every word of every chunk, and each chunk of a partition column has all partitions.
+    words, kind = chunks[0].dictionary, chunks[0].type
+    if all(chunk.dictionary.equals(words) for chunk in chunks[1:]):
+        return chunks
+    chunked = pa.chunked_array(chunks)
+    try:
+        return list(chunked.unify_dictionaries().chunks)
+    except (pa.ArrowInvalid, pa.ArrowCapacityError):  # too many words for the indices, or for their offsets
+        is_long = sum(chunk.dictionary.nbytes for chunk in chunks) >= limits.LARGEST_OFFSET
+        word_type = _WIDER_BYTES.get(kind.value_type, kind.value_type) if is_long else kind.value_type
+        return list(
+            chunked.cast(pa.dictionary(pa.int32(), word_type, kind.ordered)).unify_dictionaries().chunks
+        )
 
 
 def _validity(chunk: Any) -> Any:
