@@ -145,6 +145,24 @@ def test_schemas_are_joined(kernels, tmp_path):
     assert table.decoded_by["b"] == "gpu"
 
 
+@pytest.mark.parametrize("hinted", [pa.dictionary(pa.int8(), pa.string()), pa.string_view()], ids=str)
+@pytest.mark.parametrize("order", [1, -1])
+def test_strings_that_one_writer_gave_another_type(cpu, tmp_path, hinted, order):
+    category = pa.array(["z"]).dictionary_encode()
+    paths = [
+        written(
+            tmp_path,
+            {"a": pa.array([word], kind), "b": pa.array([[word]], pa.list_(kind)), "c": category},
+            word,
+        )
+        for word, kind in [("x", pa.string()), ("y", hinted)]
+    ][::order]
+    table = mf.read_parquet(paths).to_arrow()
+    assert table.to_pydict() == {"a": ["x", "y"][::order], "b": [["x"], ["y"]][::order], "c": ["z", "z"]}
+    assert table["c"].type == category.type
+    assert column_of(paths, filters=[("a", "=", "y")]) == ["y"]
+
+
 def test_a_column_that_is_required_in_one_file_only(kernels, tmp_path):
     written(tmp_path, pa.table({"a": [1, 2]}, pa.schema([pa.field("a", pa.int64(), False)])), "1")
     written(tmp_path, {"a": [None, 3]}, "2")

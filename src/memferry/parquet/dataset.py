@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from memferry.errors import FormatError
 from memferry.parquet.file import ParquetFile, RowGroup
+from memferry.parquet.joining import joined_schema
 from memferry.parquet.partitions import Partitions, find_partitions
 from memferry.parquet.sources import Found, Source, find_files
 from memferry.parquet.workers import in_parallel
@@ -41,7 +41,7 @@ class Dataset:
 
             self._filter = row_filters.RowFilter(filters)
         self.files = self._open(found)
-        self.schema = self._with_partitions(_join(self.files))
+        self.schema = self._with_partitions(joined_schema(self.files))
         self.row_groups = self._groups_left()
 
     def _open(self, found: list[Found]) -> list[ParquetFile]:
@@ -141,35 +141,3 @@ class Dataset:
     def _survivors(self, group: RowGroup) -> np.ndarray[Any, Any]:
         assert self._filter is not None
         return self._filter.survivors(group, self.schema)
-
-
-def _join(files: list[ParquetFile]) -> Any:
-    """Every column of any file, in a type that holds all its values. Where a file lacks one, it is null."""
-    first_with: dict[bytes, ParquetFile] = {}
-    for file in files:
-        first_with.setdefault(file.footer.outline, file)
-    samples = list(first_with.values())
-    joined = samples[0].layout.schema
-    if all(file.layout.schema.equals(joined) for file in samples[1:]):
-        return joined
-    for index, file in enumerate(samples):
-        try:
-            joined = pa.unify_schemas([joined, file.layout.schema], promote_options="permissive")
-        except pa.ArrowException as error:
-            other = next((earlier for earlier in samples[:index] if not _can_join(earlier, file)), samples[0])
-            raise FormatError(
-                f"the schemas of {other.path} and {file.path} cannot be joined: {error}"
-            ) from error
-    fields = [
-        field if all(field.name in file.layout.columns for file in samples) else field.with_nullable(True)
-        for field in joined
-    ]
-    return pa.schema(fields, joined.metadata)
-
-
-def _can_join(first: ParquetFile, second: ParquetFile) -> bool:
-    try:
-        pa.unify_schemas([first.layout.schema, second.layout.schema], promote_options="permissive")
-    except pa.ArrowException:
-        return False
-    return True

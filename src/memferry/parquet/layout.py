@@ -13,6 +13,8 @@ from memferry.errors import FormatError
 MAGIC = b"PAR1"
 # What `pyarrow.parquet.read_table` does by default, and checksums.
 READER_OPTIONS = {"arrow_extensions_enabled": True, "page_checksum_verification": True}
+# What holds the values of a view type in one piece, by the type's id.
+UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 # Parquet's number for each physical type, and the bytes in a value; a boolean is a bit.
 _PHYSICAL = {

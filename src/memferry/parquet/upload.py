@@ -11,12 +11,11 @@ from memferry.arrays.frameworks.base import BYTE
 from memferry.errors import FormatError
 from memferry.parquet import results as limits
 from memferry.parquet.column import Column, storage_of
-from memferry.parquet.layout import dtype_of
+from memferry.parquet.layout import UNVIEWED, dtype_of
 from memferry.parquet.results import Results, part_of
 from memferry.transfer.api import copy
 
 _WIDER_BYTES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-_UNVIEWED_BYTES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def upload(bundles: Iterable[dict[str, Any]], results: Results) -> dict[str, Column]:
@@ -91,10 +90,8 @@ class _Gatherer:
             return pa.list_(kind.value_field.with_type(child.type), size), {"children": (child,)}
         if pa.types.is_nested(kind):
             return self._lists(chunks, kind)
-        if kind in _UNVIEWED_BYTES:
-            return self._strings(
-                [chunk.cast(_UNVIEWED_BYTES[kind]) for chunk in chunks], _UNVIEWED_BYTES[kind]
-            )
+        if kind.id in UNVIEWED:
+            return self._strings([chunk.cast(UNVIEWED[kind.id]) for chunk in chunks], UNVIEWED[kind.id])
         if kind.num_buffers == 3:
             return self._strings(chunks, kind)
         dtype = dtype_of(kind)
