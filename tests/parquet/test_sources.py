@@ -1,6 +1,7 @@
 import datetime
 import os
 import resource
+import zipfile
 
 import fsspec.implementations.local
 import numpy as np
@@ -12,8 +13,10 @@ from parquet_support import read_like_pyarrow, written
 from pyarrow import fs
 
 import memferry as mf
+from memferry.files.locations import locate
 from memferry.parquet import origins
 from memferry.parquet.dataset import Dataset
+from memferry.parquet.reader import read_selection
 
 
 def column_of(source, name="a", **options):
@@ -39,10 +42,19 @@ def test_a_folder_is_read_in_order_without_its_litter(cpu, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("pattern", "expected"),
-    [("*.parquet", [0]), ("**/*.parquet", [0, 2]), ("[ab]*", [1, 0]), ("d*", [2]), ("*/er/c.parquet", [2])],
+    [
+        ("?.parquet", [0]),
+        ("????/./er//*", [2]),
+        ("*.parquet", [0]),
+        ("**/*.parquet", [0, 2]),
+        ("[ab]*", [1, 0]),
+        ("d*", [2]),
+        ("*/er/c.parquet", [2]),
+    ],
 )
 def test_globs(cpu, folder, monkeypatch, pattern, expected):
     assert column_of(folder / pattern) == expected
+    assert column_of(f"file://{folder}/{pattern}") == column_of(f"file:{folder}/{pattern}") == expected
     monkeypatch.chdir(folder)
     assert column_of(pattern) == expected
 
@@ -50,6 +62,43 @@ def test_globs(cpu, folder, monkeypatch, pattern, expected):
 def test_a_name_that_looks_like_a_glob(cpu, tmp_path):
     assert column_of(written(tmp_path, {"a": [1]}, "run[1]/t.parquet")) == [1]
     assert column_of(tmp_path / "run*/*.parquet") == [1]
+
+
+def test_a_uri_keeps_its_whole_path_and_its_options(cpu, folder, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    assert column_of(f"file://{written(folder, {'a': [7]}, '#1/é 1.parquet')}") == [7]
+    uri = "s3://key:secret@bucket/day=1/part-?.parquet?region=x&endpoint_override=127.0.0.1:9&scheme=http"
+    filesystem, path = locate(uri)
+    assert (filesystem.region, path) == ("x", "bucket/day=1/part-?.parquet")
+
+
+def test_a_glob_at_the_root_of_a_file_system(cpu, folder):
+    with zipfile.ZipFile(folder / "archive", "w") as archive:
+        archive.write(folder / "b.parquet", "k=1/t.parquet")
+    assert column_of(
+        "**/*.parquet", "k", filesystem=fsspec.filesystem("zip", fo=str(folder / "archive"))
+    ) == [1]
+
+
+def test_the_files_of_a_list_share_their_file_system(cpu, folder):
+    first, second = Dataset([folder / "b.parquet"] * 2, filesystem=CountingFiles()).files
+    assert first.filesystem is second.filesystem
+
+
+def test_partitions_that_look_hidden_are_read_by_a_glob(cpu, tmp_path):
+    written(tmp_path, {"a": [1]}, "_day=3/t")
+    with pytest.raises(FileNotFoundError, match="only a glob"):
+        mf.read_parquet(tmp_path)
+    assert column_of(tmp_path / "_day=*", "_day") == [3]
+
+
+def test_a_relative_path_outlasts_a_change_of_directory(cpu, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    dataset = Dataset("deep", filters=[("a", ">", 0)])
+    monkeypatch.chdir("/")
+    selection = dataset.select(dataset.row_groups)
+    table = read_selection(dataset, selection, dataset.fields(None), cpu.default_stream)
+    assert table.to_arrow().to_pydict() == {"a": [2]}
 
 
 def test_a_list_keeps_its_order_and_its_repeats(cpu, folder):
@@ -253,6 +302,7 @@ def test_file_systems_of_pyarrow_and_fsspec(kernels, folder):
     memory = fsspec.filesystem("memory")
     memory.pipe(f"{folder}/k=7/t", (folder / "b.parquet").read_bytes())
     assert column_of(f"memory://{folder}", "k", filesystem=memory, filters=[("a", "=", 0)]) == [7]
+    assert column_of([folder / "b.parquet", f"fsspec+memory://{folder}/*/t"]) == [0, 0]
 
 
 def test_more_files_than_may_be_open(kernels, tmp_path, monkeypatch):

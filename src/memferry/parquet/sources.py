@@ -12,15 +12,21 @@ from typing import Any
 from pyarrow import fs
 
 from memferry.files.locations import PathLike, locate
+from memferry.parquet.workers import in_parallel
 
 Source = PathLike | Iterable[PathLike]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Found:
     path: str
     filesystem: Any  # None for the local disk
     folders: str  # the part of the path that may name Hive partitions
+
+    def __post_init__(self) -> None:
+        # A file is opened again and again, perhaps after the working directory has changed.
+        if self.filesystem is None and not self.path.startswith("/"):
+            self.path = os.path.join(os.getcwd(), self.path.removeprefix("./"))
 
 
 def find_files(source: Source, filesystem: Any) -> list[Found]:
@@ -31,10 +37,25 @@ def find_files(source: Source, filesystem: Any) -> list[Found]:
         return _expand(*locate(source, filesystem), in_list=False)
     if hasattr(source, "read") or not isinstance(source, Iterable):
         raise TypeError(f"a source is a path, a glob or a list of them, not {type(source).__name__}")
-    found = [file for path in source for file in _expand(*locate(path, filesystem), in_list=True)]
-    if not found:
+    places = _sharing_filesystems([locate(path, filesystem) for path in source])
+    if not places:
         raise ValueError("the source is an empty list")
-    return found
+
+    def expand(place: tuple[Any, str]) -> list[Found]:
+        return _expand(*place, in_list=True)
+
+    is_remote = any(filesystem is not None for filesystem, _ in places)
+    expanded = in_parallel(expand, places, remote=True) if is_remote else map(expand, places)
+    return [file for files in expanded for file in files]
+
+
+def _sharing_filesystems(places: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
+    """Each URI gives a new client, which would keep a connection of its own open."""
+    distinct: list[Any] = []
+    for filesystem, _ in places:
+        if filesystem not in distinct:
+            distinct.append(filesystem)
+    return [(distinct[distinct.index(filesystem)], path) for filesystem, path in places]
 
 
 def _expand(filesystem: Any, path: str, in_list: bool) -> list[Found]:
@@ -53,7 +74,8 @@ def _expand(filesystem: Any, path: str, in_list: bool) -> list[Found]:
     else:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     if not found:
-        raise FileNotFoundError(errno.ENOENT, "No Parquet files are there", path)
+        cause = "No Parquet files are there (only a glob such as _day=* matches names that start with _ or .)"
+        raise FileNotFoundError(errno.ENOENT, cause, path)
     return sorted({file.path: file for file in found}.values(), key=lambda file: file.path)
 
 
@@ -81,20 +103,21 @@ def _of_match(filesystem: Any, match: Any) -> list[Found]:
 
 def _matches(lister: Any, pattern: str) -> list[Any]:
     """`**` stands for any depth of folders. Only a pattern that starts as a hidden name does matches one."""
-    parts = pattern.rstrip("/").split("/")
+    parts = pattern.split("/")
     fixed = next(index for index, part in enumerate(parts) if glob.has_magic(part))
-    return _matches_below(lister, "/".join(parts[:fixed]) or ("/" if fixed else "."), parts[fixed:])
+    folder = "/".join(parts[:fixed]) or ("/" if fixed else "." if lister.type_name == "local" else "")
+    if folder and lister.get_file_info(folder).type != fs.FileType.Directory:
+        return []
+    return _matches_below(lister, folder, [part for part in parts[fixed:] if part not in ("", ".")])
 
 
 def _matches_below(lister: Any, folder: str, parts: list[str]) -> list[Any]:
     part, *rest = parts
-    if lister.get_file_info(folder).type != fs.FileType.Directory:
-        return []
     found = _matches_below(lister, folder, rest) if part == "**" and rest else []
     for entry in lister.get_file_info(fs.FileSelector(folder)):
         if fnmatch.fnmatchcase(entry.base_name, part) and _is_hidden(entry.base_name) <= _is_hidden(part):
             if not rest:
                 found.append(entry)
-            elif not entry.is_file:
+            elif entry.type == fs.FileType.Directory:
                 found += _matches_below(lister, entry.path, parts if part == "**" else rest)
     return found
