@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from parquet_support import read_like_pyarrow, written
 from pyarrow import fs
+from support import run_python
 
 import memferry as mf
 from memferry.files.locations import locate
@@ -316,3 +317,16 @@ def test_more_files_than_may_be_open(kernels, tmp_path, monkeypatch):
         assert column_of(tmp_path) == list(range(40))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_thread_that_outlives_the_main_one_can_read(tmp_path):
+    path = written(tmp_path, {"a": ["x"] * 4}, row_group_size=1)
+    printed = run_python(f"""
+        import threading
+        from memferry import read_parquet
+        def read():
+            threading.main_thread().join()
+            print(read_parquet({str(path)!r}, device="cpu").num_rows)
+        threading.Thread(target=read).start()
+    """)
+    assert printed == "4"

@@ -6,9 +6,11 @@ They last, as pyarrow's allocator keeps memory for each thread and a new one mus
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import TypeVar
 
 from memferry.system.limits import cpu_share
@@ -35,17 +37,21 @@ def under_way(
         yield map(work, items)
         return
     threads = _threads(remote, len(os.sched_getaffinity(0)))
-    futures = [threads.submit(work, item) for item in items][::-1]
+    futures: deque[Future[Result]] = deque()
     try:
-        yield _results(futures)
+        # Once the main thread has ended, a pool takes no more work, though other threads may read on.
+        with suppress(RuntimeError):
+            for item in items:
+                futures.append(threads.submit(work, item))
+        yield chain(_results(futures), map(work, items[len(futures) :]))
     finally:
         for future in futures:
             future.cancel()
 
 
-def _results(futures: list[Future[Result]]) -> Iterator[Result]:
+def _results(futures: deque[Future[Result]]) -> Iterator[Result]:
     while futures:
-        yield futures.pop().result()
+        yield futures.popleft().result()
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item], *, remote: bool) -> list[Result]:
