@@ -66,13 +66,14 @@ def with_footer(path, change):
     return path
 
 
+@pytest.mark.parametrize("filters", [None, [("key", "=", 1)]])
 @pytest.mark.parametrize("value", [7, "text"])
-def test_rows_that_no_page_holds_take_no_memory(decoder, tmp_path, value):
-    path = written(tmp_path, {"a": [value] * 1234}, store_schema=False)
+def test_rows_that_no_page_holds_take_no_memory(decoder, tmp_path, value, filters):
+    path = written(tmp_path, {"a": [value] * 1234}, "key=1/t", store_schema=False)
     with_footer(path, lambda footer: footer.replace(b"\x16\xa4\x13", b"\x16\x80\x80\x80\x80\x20"))
     assert pq.read_metadata(path).row_group(0).column(0).num_values == 2**32
     with pytest.raises(mf.FormatError, match="claims 4,294,967,296 values, and its pages hold 1,234"):
-        mf.read_parquet(path)
+        mf.read_parquet(tmp_path, ["a"], filters=filters)
     assert mf.get_resource().stats().peak_bytes == 0
 
 

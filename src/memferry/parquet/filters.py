@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from memferry.errors import FormatError
+from memferry.parquet.claims import check_rows
 from memferry.parquet.file import ParquetFile, RowGroup
 from memferry.parquet.layout import READER_OPTIONS
 from memferry.parquet.sources import Found
@@ -21,7 +22,7 @@ class RowFilter:
     def __init__(self, filters: Any) -> None:
         try:
             self._expression = pq.filters_to_expression(filters)
-        except (TypeError, ValueError, IndexError, pa.ArrowException) as error:
+        except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:
             raise ValueError(
                 f"filters must be a pyarrow expression or like [('day', '>=', 3)], not {filters!r}: {error}"
             ) from error
@@ -40,10 +41,12 @@ class RowFilter:
 
     def check(self, schema: Any) -> None:
         try:
-            ds.InMemoryDataset([], schema).scanner(filter=self._expression)
+            scanner = ds.InMemoryDataset([], schema).scanner(columns={"kept": self._expression})
         except pa.ArrowException as error:
             cause = str(error).splitlines()[0]
             raise ValueError(f"the filter {self._expression} does not fit the columns: {cause}") from error
+        if not pa.types.is_boolean(kind := scanner.projected_schema.types[0]):
+            raise ValueError(f"the filter {self._expression} gives {kind}, not true or false")
 
     def groups_left(self, file: ParquetFile, schema: Any) -> set[int]:
         """The row groups that their statistics do not rule out."""
@@ -52,6 +55,7 @@ class RowFilter:
 
     def survivors(self, group: RowGroup, schema: Any) -> np.ndarray[Any, Any]:
         """A boolean for each row."""
+        check_rows(group)
         with group.file.blamed(group.describe()):
             rows = group.file.fragment.subset(row_group_ids=[group.index])
             verdicts = rows.to_table(schema, columns={"kept": self._expression}, use_threads=False)["kept"]

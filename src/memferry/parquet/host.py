@@ -11,18 +11,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memferry.errors import FormatError
+from memferry.parquet.claims import check_column, check_rows
 from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.file import ParquetFile, RowGroup
 from memferry.parquet.layout import READER_OPTIONS
-from memferry.parquet.pages import PageIndex
 from memferry.parquet.workers import under_way
-from memferry.sizes import KiB, MiB
+from memferry.sizes import MiB
 
 # Each batch opens the file and takes the GIL a few times. A remote one also coalesces its requests.
 _LOCAL_BATCH_BYTES = MiB
 _REMOTE_BATCH_BYTES = 16 * MiB
 _ROW_BYTES = 4  # a row takes time to decode, however small its pages are
-_PLAUSIBLE_VALUES = 64  # to a byte; a chunk that claims more has its page headers counted
 
 
 @dataclass(frozen=True)
@@ -106,10 +105,8 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
         return {}
     file, leaves = group.file, list[int]()
     for name in names:
-        stored = file.layout.columns[name]
-        leaves += stored.leaves
-        for leaf, repeated in zip(stored.leaves, stored.repeated, strict=True):
-            _check_claims(group, name, leaf, repeated)
+        leaves += file.layout.columns[name].leaves
+        check_column(group, name)
     try:
         with (
             file.open_for_pyarrow() as source,
@@ -128,21 +125,9 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
         raise
 
 
-def _check_claims(group: RowGroup, name: str, leaf: int, repeated: bool) -> None:
-    """pyarrow takes memory for as many values as the footer claims."""
-    fault = group.file.footer.fault_in(group.index, leaf, repeated)
-    count, nbytes = group.file.footer.claim(group.index, leaf)
-    if not fault and count > _PLAUSIBLE_VALUES * (nbytes + KiB):
-        found = PageIndex([group], [[leaf]]).values_found(0)
-        fault = None if found >= count else f"it claims {count:,} values, and its pages hold {found:,}"
-    if fault:
-        raise FormatError(f"{group.describe(name)}: {fault}")
-
-
 def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
     """A partition's value in every row, or nulls for a column that this file lacks."""
-    if witness := next(iter(group.file.layout.columns.values()), None):  # of the number of rows
-        _check_claims(group, witness.field.name, witness.leaves.start, witness.repeated[0])
+    check_rows(group)
     value = group.file.partition.get(field.name)
     if dataset.partitions is None or field not in dataset.partitions.schema:
         return pa.chunked_array(
