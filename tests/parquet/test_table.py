@@ -161,3 +161,14 @@ def test_missing_extras_are_named(tmp_path):
     """)
     assert "[parquet] extra" in printed
     assert printed.endswith('[parquet-gpu] extra"} False')
+
+
+def test_a_row_group_that_pyarrow_cannot_read_in_one_piece(cpu, tmp_path, monkeypatch):
+    class Overflowing(pq.ParquetReader):
+        def read_row_group(self, *arguments, **options):
+            raise pa.ArrowNotImplementedError(
+                "Nested data conversions not implemented for chunked array outputs"
+            )
+
+    monkeypatch.setattr(pq, "ParquetReader", Overflowing)
+    read_like_pyarrow(written(tmp_path, {"a": [[str(index)] for index in range(999)]}))

@@ -1,5 +1,6 @@
 """Decoding by pyarrow, on the host."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from memferry.errors import FormatError
 from memferry.parquet.claims import check_column, check_rows
 from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.file import ParquetFile, RowGroup
-from memferry.parquet.layout import READER_OPTIONS
+from memferry.parquet.layout import READER_OPTIONS, UNVIEWED
+from memferry.parquet.narrowing import in_chunks_of
 from memferry.parquet.workers import under_way
 from memferry.sizes import MiB
 
@@ -22,6 +24,9 @@ from memferry.sizes import MiB
 _LOCAL_BATCH_BYTES = MiB
 _REMOTE_BATCH_BYTES = 16 * MiB
 _ROW_BYTES = 4  # a row takes time to decode, however small its pages are
+# What pyarrow says if a row group has over 2 GiB of strings within lists, maps or structs.
+_TOO_LONG = re.compile("offset overflow|chunked array outputs")
+_FEW_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -117,12 +122,21 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
                 source, metadata=metadata.get(file), pre_buffer=file.filesystem is not None, **READER_OPTIONS
             )
             metadata[file] = reader.metadata
-            table = reader.read_row_group(group.index, leaves, use_threads=False)
+            table = _read_leaves(reader, group.index, leaves)
             return {name: table[name] for name in names}
     except FormatError:
         for name in names if len(names) > 1 else ():  # to name the column
             _read(group, [name], metadata)
         raise
+
+
+def _read_leaves(reader: Any, group: int, leaves: list[int]) -> Any:
+    try:
+        return reader.read_row_group(group, leaves, use_threads=False)
+    except pa.ArrowException as error:
+        if not _TOO_LONG.search(str(error)):
+            raise
+    return pa.Table.from_batches(reader.iter_batches(_FEW_ROWS, [group], leaves, use_threads=False))
 
 
 def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
@@ -137,9 +151,14 @@ def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
 
 
 def _keep(column: Any, mask: np.ndarray[Any, Any]) -> Any:
+    if column.type.id in UNVIEWED:
+        kept = column.cast(UNVIEWED[column.type.id]).filter(mask)
+        return pa.chunked_array(
+            [piece for chunk in kept.chunks for piece in in_chunks_of(column.type, chunk)], column.type
+        )
     try:
         return column.filter(mask)
-    except pa.ArrowNotImplementedError:  # view types have no filter, but can be sliced
+    except pa.ArrowNotImplementedError:  # nested views have no filter, but can be sliced
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
         return pa.chunked_array(
             [chunk for start, end in edges for chunk in column[start:end].chunks], column.type
