@@ -1,5 +1,7 @@
+import contextlib
 import os
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -126,3 +128,38 @@ def test_statistics_that_deny_the_nulls_are_not_believed(kernels, tmp_path):
     with_footer(path, lambda footer: footer.replace(b"\x16\x4a", b"\x16\x00"))
     assert pq.read_metadata(path).row_group(0).column(0).statistics.null_count == 0
     assert "statistics" in read_like_pyarrow(path).host_reasons["a"]
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [
+        (b"\x1c\x15\x04\x19", b"\x1c\x15\x02\x19"),
+        (b"\x08" + (7).to_bytes(8, "little"), b"\x01\x07"),
+        (b"\x19\x26\x00\x04", b"\x19\x36\x00\x04\x00"),
+        (b"\x29\x06\x19\x26", b"\x16\x00\x19\x06\x19\x26"),
+    ],
+    ids=["type", "bounds", "histogram", "string bytes"],
+)
+def test_a_filter_survives_damaged_statistics(cpu, tmp_path, sound, damaged):
+    path = written(tmp_path, {"a": [5, 7]}, store_schema=False)
+    assert sound in path.read_bytes()
+    with_footer(path, lambda footer: footer.replace(sound, damaged))
+    with contextlib.suppress(mf.FormatError):
+        assert mf.read_parquet(path, filters=[("a", ">", 5)]).to_arrow().to_pydict() == {"a": [7]}
+
+
+def test_a_page_that_claims_more_than_its_chunk_takes_no_memory(kernels, tmp_path):
+    path = written(
+        tmp_path,
+        {"a": np.zeros(1 << 18)},
+        **PLAIN | {"compression": "zstd"},
+        data_page_size=1 << 30,
+        max_rows_per_page=1 << 30,
+    )
+    data = bytearray(path.read_bytes())
+    assert data[10] == 2  # the last byte of the page's size
+    data[10] = 127
+    path.write_bytes(data)
+    with pytest.raises(mf.FormatError, match="row group 0"):
+        mf.read_parquet(path)
+    assert mf.get_resource(kind="pinned").stats().peak_bytes < 1 << 20

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from parquet_support import PUBLIC_FILES, read_like_pyarrow
 
+from memferry.parquet.file import ParquetFile
 from memferry.parquet.layout import is_number
 
 each_file = pytest.mark.parametrize("path", PUBLIC_FILES, ids=lambda path: path.stem)
@@ -37,3 +38,9 @@ def test_the_kernels_equal_pyarrow_and_take_every_column_that_they_can(kernels, 
             assert table.decoded_by[field.name] == ("gpu" if is_number(element) else "host"), (
                 table.host_reasons
             )
+
+
+@each_file
+def test_the_statistics_of_other_writers_are_used(path):
+    file = ParquetFile(str(path), None)
+    assert file.footer.has_sound_statistics(file.layout.leaves)

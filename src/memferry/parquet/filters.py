@@ -11,7 +11,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from memferry.errors import FormatError
+from memferry.errors import FormatError, report_slow_path
 from memferry.parquet.claims import check_rows
 from memferry.parquet.file import ParquetFile, RowGroup
 from memferry.parquet.layout import READER_OPTIONS
@@ -50,6 +50,11 @@ class RowFilter:
 
     def groups_left(self, file: ParquetFile, schema: Any) -> set[int]:
         """The row groups that their statistics do not rule out."""
+        if not file.footer.has_sound_statistics(file.layout.leaves):
+            report_slow_path(
+                "a Parquet file's statistics are damaged, so a filter skips none of its row groups"
+            )
+            return set(range(len(file.footer.group_rows)))
         with file.blamed(file.path):
             return {group.id for group in file.fragment.subset(self._expression, schema).row_groups}
 

@@ -12,6 +12,10 @@ cdef struct Chunk:
     int64_t null_count   # -1 if it is not given
     int codec
     int physical_type
+    int shortest_bound_bytes   # of the least and greatest values in its statistics
+    int repetition_levels      # the lengths of its histograms, or 0
+    int definition_levels
+    bint counts_string_bytes
 
 
 @cython.final
@@ -29,5 +33,6 @@ cdef class Footer:
 
 cdef int64_t _read_structs(Cursor* cursor) noexcept nogil
 cdef void _read_chunk(Cursor* cursor, Chunk* chunk) noexcept nogil
-cdef int64_t _read_null_count(Cursor* cursor) noexcept nogil
+cdef void _read_statistics(Cursor* cursor, Chunk* chunk) noexcept nogil
+cdef void _read_size_statistics(Cursor* cursor, Chunk* chunk) noexcept nogil
 cdef void _read_metadata(Cursor* cursor, Chunk* chunk) noexcept nogil

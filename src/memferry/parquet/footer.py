@@ -6,6 +6,7 @@ pyarrow reads the schema. Asking it for each chunk as well would take longer tha
 from typing import Any
 
 import cython
+from cython.cimports.libc.limits import INT_MAX
 from cython.cimports.libc.stdint import int64_t, uint8_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.parquet.footer import Chunk
@@ -102,6 +103,22 @@ class Footer:
             return f"it claims {chunk.num_values:,} values for {rows:,} rows"
         return None
 
+    def has_sound_statistics(self, leaves: list[Any]) -> bool:
+        """Whether those of every chunk fit its `Leaf`. pyarrow ends the process if it filters by others."""
+        for index, leaf in enumerate(leaves):
+            for group in range(len(self.group_rows)):
+                chunk = self.chunk(group, index)
+                if (
+                    chunk.codec == OUT_OF_REACH
+                    or chunk.physical_type != leaf.physical_type
+                    or chunk.shortest_bound_bytes < leaf.value_bytes
+                    or chunk.repetition_levels not in (0, leaf.repetition_levels)
+                    or chunk.definition_levels not in (0, leaf.definition_levels)
+                    or (chunk.counts_string_bytes and leaf.value_bytes)
+                ):
+                    return False
+        return True
+
     def _read_groups(self, cursor: cython.pointer) -> int:
         rows = cython.declare(int64_t)
         cursor.failed |= bool(self.group_rows)
@@ -166,7 +183,7 @@ def _read_chunk(cursor: cython.pointer, chunk: cython.pointer) -> None:
 
 def _read_metadata(cursor: cython.pointer, chunk: cython.pointer) -> None:
     dictionary_start = cython.declare(int64_t, 0)
-    chunk[0] = Chunk(-1, -1, 0, -1, -1, OUT_OF_REACH, -1)
+    chunk[0] = Chunk(-1, -1, 0, -1, -1, OUT_OF_REACH, -1, INT_MAX, 0, 0, False)
     key = next_key(cursor, 0)
     while key:
         if key == 1 * FIELD + I32:
@@ -184,7 +201,9 @@ def _read_metadata(cursor: cython.pointer, chunk: cython.pointer) -> None:
         elif key == 11 * FIELD + I64:
             dictionary_start = read_i64(cursor)
         elif key == 12 * FIELD + STRUCT:
-            chunk.null_count = _read_null_count(cursor)
+            _read_statistics(cursor, chunk)
+        elif key == 16 * FIELD + STRUCT:
+            _read_size_statistics(cursor, chunk)
         else:
             skip_field(cursor, key)
         key = next_key(cursor, key)
@@ -193,13 +212,32 @@ def _read_metadata(cursor: cython.pointer, chunk: cython.pointer) -> None:
         chunk.start = dictionary_start
 
 
-def _read_null_count(cursor: cython.pointer) -> int:
-    count = cython.declare(int64_t, -1)
+def _read_statistics(cursor: cython.pointer, chunk: cython.pointer) -> None:
     key = next_key(cursor, 0)
     while key:
+        start = cursor.at
         if key == 3 * FIELD + I64:
-            count = read_i64(cursor)
+            chunk.null_count = read_i64(cursor)
         else:
             skip_field(cursor, key)
+        if key % FIELD == BINARY and not cursor.failed:
+            while start[0] > 127:  # its length
+                start += 1
+            chunk.shortest_bound_bytes = min(chunk.shortest_bound_bytes, cursor.at - start - 1)
         key = next_key(cursor, key)
-    return count
+
+
+def _read_size_statistics(cursor: cython.pointer, chunk: cython.pointer) -> None:
+    element = cython.declare(cython.int, 0)
+    ahead = cython.declare(Cursor)
+    key = next_key(cursor, 0)
+    while key:
+        ahead = cursor[0]
+        if key == 1 * FIELD + I64:
+            chunk.counts_string_bytes = True
+        elif key == 2 * FIELD + LIST:
+            chunk.repetition_levels = read_length(cython.address(ahead), cython.address(element))
+        elif key == 3 * FIELD + LIST:
+            chunk.definition_levels = read_length(cython.address(ahead), cython.address(element))
+        skip_field(cursor, key)
+        key = next_key(cursor, key)

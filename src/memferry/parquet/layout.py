@@ -26,6 +26,17 @@ _PHYSICAL = {
     "DOUBLE": (5, 8),
     "FIXED_LEN_BYTE_ARRAY": (7, 2),
 }
+_BYTE_ARRAY = 6
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """What the footer's entries for one stored column must agree with."""
+
+    physical_type: int
+    value_bytes: int  # 0 for strings
+    repetition_levels: int
+    definition_levels: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,15 @@ class StoredColumn:
 class Layout:
     schema: Any
     columns: dict[str, StoredColumn]
-    leaf_count: int
+    stored: Any  # pyarrow's ParquetSchema
+
+    @property
+    def leaf_count(self) -> int:
+        return len(self.stored)
+
+    @functools.cached_property
+    def leaves(self) -> list[Leaf]:
+        return [_leaf(self.stored.column(index)) for index in range(self.leaf_count)]
 
 
 @functools.lru_cache(maxsize=32)
@@ -75,7 +94,14 @@ def layout_of(outline: bytes) -> Layout:
         numbers = _numbers(field, descriptions[0]) if len(leaves) == 1 else None
         columns[field.name] = StoredColumn(field, leaves, repeated, numbers)
         first = leaves.stop
-    return Layout(schema, columns, len(stored))
+    return Layout(schema, columns, stored)
+
+
+def _leaf(leaf: Any) -> Leaf:
+    physical_type, value_bytes = _PHYSICAL.get(leaf.physical_type, (_BYTE_ARRAY, 0))
+    if leaf.physical_type in ("BOOLEAN", "FIXED_LEN_BYTE_ARRAY"):
+        value_bytes = max(leaf.length, 1)
+    return Leaf(physical_type, value_bytes, leaf.max_repetition_level + 1, leaf.max_definition_level + 1)
 
 
 def _leaf_count(kind: Any) -> int:

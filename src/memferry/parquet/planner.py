@@ -146,6 +146,8 @@ class Planner:
             page = trail.pages + index
             if max(page.nbytes, page.unpacked_bytes, page.count) > LARGEST_PAGE:
                 return "a page has over 1 GiB, or as many values"
+            if _is_packed(page) and 0 < trail.chunk.unpacked_bytes < page.unpacked_bytes:
+                return "a page claims more bytes than its whole chunk"
             if page.has_crc and not can_check_crc():
                 return "the system has no libz.so.1 to check CRCs with"
             if page.kind == DICTIONARY_PAGE:
