@@ -1,6 +1,7 @@
 import datetime
 import os
 import resource
+import zipfile
 
 import fsspec.implementations.local
 import numpy as np
@@ -10,10 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 from parquet_support import read_like_pyarrow, written
 from pyarrow import fs
+from support import run_python
 
 import memferry as mf
+from memferry.files.locations import locate
 from memferry.parquet import origins
 from memferry.parquet.dataset import Dataset
+from memferry.parquet.reader import read_selection
 
 
 def column_of(source, name="a", **options):
@@ -39,10 +43,19 @@ def test_a_folder_is_read_in_order_without_its_litter(cpu, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("pattern", "expected"),
-    [("*.parquet", [0]), ("**/*.parquet", [0, 2]), ("[ab]*", [1, 0]), ("d*", [2]), ("*/er/c.parquet", [2])],
+    [
+        ("?.parquet", [0]),
+        ("????/./er//*", [2]),
+        ("*.parquet", [0]),
+        ("**/*.parquet", [0, 2]),
+        ("[ab]*", [1, 0]),
+        ("d*", [2]),
+        ("*/er/c.parquet", [2]),
+    ],
 )
 def test_globs(cpu, folder, monkeypatch, pattern, expected):
     assert column_of(folder / pattern) == expected
+    assert column_of(f"file://{folder}/{pattern}") == column_of(f"file:{folder}/{pattern}") == expected
     monkeypatch.chdir(folder)
     assert column_of(pattern) == expected
 
@@ -50,6 +63,43 @@ def test_globs(cpu, folder, monkeypatch, pattern, expected):
 def test_a_name_that_looks_like_a_glob(cpu, tmp_path):
     assert column_of(written(tmp_path, {"a": [1]}, "run[1]/t.parquet")) == [1]
     assert column_of(tmp_path / "run*/*.parquet") == [1]
+
+
+def test_a_uri_keeps_its_whole_path_and_its_options(cpu, folder, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    assert column_of(f"file://{written(folder, {'a': [7]}, '#1/é 1.parquet')}") == [7]
+    uri = "s3://key:secret@bucket/day=1/part-?.parquet?region=x&endpoint_override=127.0.0.1:9&scheme=http"
+    filesystem, path = locate(uri)
+    assert (filesystem.region, path) == ("x", "bucket/day=1/part-?.parquet")
+
+
+def test_a_glob_at_the_root_of_a_file_system(cpu, folder):
+    with zipfile.ZipFile(folder / "archive", "w") as archive:
+        archive.write(folder / "b.parquet", "k=1/t.parquet")
+    assert column_of(
+        "**/*.parquet", "k", filesystem=fsspec.filesystem("zip", fo=str(folder / "archive"))
+    ) == [1]
+
+
+def test_the_files_of_a_list_share_their_file_system(cpu, folder):
+    first, second = Dataset([folder / "b.parquet"] * 2, filesystem=CountingFiles()).files
+    assert first.filesystem is second.filesystem
+
+
+def test_partitions_that_look_hidden_are_read_by_a_glob(cpu, tmp_path):
+    written(tmp_path, {"a": [1]}, "_day=3/t")
+    with pytest.raises(FileNotFoundError, match="only a glob"):
+        mf.read_parquet(tmp_path)
+    assert column_of(tmp_path / "_day=*", "_day") == [3]
+
+
+def test_a_relative_path_outlasts_a_change_of_directory(cpu, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    dataset = Dataset("deep", filters=[("a", ">", 0)])
+    monkeypatch.chdir("/")
+    selection = dataset.select(dataset.row_groups)
+    table = read_selection(dataset, selection, dataset.fields(None), cpu.default_stream)
+    assert table.to_arrow().to_pydict() == {"a": [2]}
 
 
 def test_a_list_keeps_its_order_and_its_repeats(cpu, folder):
@@ -74,6 +124,9 @@ def test_a_source_with_no_file(cpu, folder, name):
         ({"filters": [("cost", ">", 1)]}, "does not fit the columns.*cost"),
         ({"filters": [("price", ">", "x")]}, "does not fit the columns"),
         ({"filters": [("price", "~", 1)]}, "filters must be"),
+        ({"filters": [("price", "=", 2**70)]}, "filters must be"),
+        ({"filters": {"price": 1}}, "filters must be"),
+        ({"filters": pc.field("price")}, "gives int64, not true or false"),
         ({"filters": "price > 1"}, "filters must be"),
         ({"filesystem": 3}, "filesystem must be"),
     ],
@@ -119,6 +172,19 @@ def test_a_partition_column_that_the_files_hold_too(cpu, tmp_path):
     assert mf.read_parquet(tmp_path).to_arrow().equals(pa.table({"a": [5]}))
 
 
+@pytest.mark.parametrize("value", ["007", "7", None])
+def test_a_filter_believes_the_files_before_their_folders(cpu, tmp_path, value):
+    """As Polars writes them: with the keys in the files too."""
+    for code in ("007", "7", None):
+        for part in ("x", "y"):
+            folder = f"code={code or '__HIVE_DEFAULT_PARTITION__'}/part={part}"
+            written(tmp_path, {"code": pa.array([code], pa.string())}, f"{folder}/t")
+    (tmp_path / "code=7/part=x/t").write_text("damaged, and ruled out")
+    is_wanted = pc.field("code").is_null() if value is None else pc.field("code") == value
+    table = mf.read_parquet(tmp_path, filters=is_wanted & (pc.field("part") == "y"))
+    assert table.to_arrow().to_pydict() == {"code": [value], "part": ["y"]}
+
+
 def test_schemas_are_joined(kernels, tmp_path):
     written(tmp_path, {"a": pa.array([1], pa.int32()), "b": [1.5], "c": [1]}, "1")
     written(tmp_path, {"d": ["x"], "b": [2.5], "a": [2**40]}, "2")
@@ -130,6 +196,24 @@ def test_schemas_are_joined(kernels, tmp_path):
         "d": [None, "x"],
     }
     assert table.decoded_by["b"] == "gpu"
+
+
+@pytest.mark.parametrize("hinted", [pa.dictionary(pa.int8(), pa.string()), pa.string_view()], ids=str)
+@pytest.mark.parametrize("order", [1, -1])
+def test_strings_that_one_writer_gave_another_type(cpu, tmp_path, hinted, order):
+    category = pa.array(["z"]).dictionary_encode()
+    paths = [
+        written(
+            tmp_path,
+            {"a": pa.array([word], kind), "b": pa.array([[word]], pa.list_(kind)), "c": category},
+            word,
+        )
+        for word, kind in [("x", pa.string()), ("y", hinted)]
+    ][::order]
+    table = mf.read_parquet(paths).to_arrow()
+    assert table.to_pydict() == {"a": ["x", "y"][::order], "b": [["x"], ["y"]][::order], "c": ["z", "z"]}
+    assert table["c"].type == category.type
+    assert column_of(paths, filters=[("a", "=", "y")]) == ["y"]
 
 
 def test_a_column_that_is_required_in_one_file_only(kernels, tmp_path):
@@ -222,6 +306,7 @@ def test_file_systems_of_pyarrow_and_fsspec(kernels, folder):
     memory = fsspec.filesystem("memory")
     memory.pipe(f"{folder}/k=7/t", (folder / "b.parquet").read_bytes())
     assert column_of(f"memory://{folder}", "k", filesystem=memory, filters=[("a", "=", 0)]) == [7]
+    assert column_of([folder / "b.parquet", f"fsspec+memory://{folder}/*/t"]) == [0, 0]
 
 
 def test_more_files_than_may_be_open(kernels, tmp_path, monkeypatch):
@@ -235,3 +320,16 @@ def test_more_files_than_may_be_open(kernels, tmp_path, monkeypatch):
         assert column_of(tmp_path) == list(range(40))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_thread_that_outlives_the_main_one_can_read(tmp_path):
+    path = written(tmp_path, {"a": ["x"] * 4}, row_group_size=1)
+    printed = run_python(f"""
+        import threading
+        from memferry import read_parquet
+        def read():
+            threading.main_thread().join()
+            print(read_parquet({str(path)!r}, device="cpu").num_rows)
+        threading.Thread(target=read).start()
+    """)
+    assert printed == "4"

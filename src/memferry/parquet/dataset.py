@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from memferry.errors import FormatError
 from memferry.parquet.file import ParquetFile, RowGroup
+from memferry.parquet.joining import joined_schema
 from memferry.parquet.partitions import Partitions, find_partitions
 from memferry.parquet.sources import Found, Source, find_files
 from memferry.parquet.workers import in_parallel
@@ -41,28 +41,34 @@ class Dataset:
 
             self._filter = row_filters.RowFilter(filters)
         self.files = self._open(found)
-        self.schema = self._with_partitions(_join(self.files))
+        self.schema = self._with_partitions(joined_schema(self.files))
         self.row_groups = self._groups_left()
 
     def _open(self, found: list[Found]) -> list[ParquetFile]:
         """The first file is opened for its schema; the others, unless their partition is ruled out."""
         first = ParquetFile(found[0].path, found[0].filesystem)
-        wanted, fragments = list(range(len(found))), list[Any]([None] * len(found))
-        if self._filter is not None:
-            expressions = [None] * len(found) if self.partitions is None else self.partitions.expressions
-            fragments = list(map(self._filter.fragment_of, found, expressions))
+        wanted: Sequence[int] = range(len(found))
+        if self._filter is not None and self.partitions is not None:
+            fragments = [self._fragment(file, index, first) for index, file in enumerate(found)]
             left = self._filter.paths_left(fragments, self._with_partitions(first.layout.schema))
             if left is not None:
                 wanted = [index for index in wanted if not index or fragments[index].path in left]
 
         def open_one(index: int) -> ParquetFile:
             file = ParquetFile(found[index].path, found[index].filesystem) if index else first
-            file.fragment = fragments[index]
+            if self._filter is not None:
+                file.fragment = self._fragment(found[index], index, file)
             if self.partitions is not None:
                 file.partition = self.partitions.values[index]
             return file
 
         return in_parallel(open_one, wanted, remote=True) if self.is_remote else list(map(open_one, wanted))
+
+    def _fragment(self, found: Found, index: int, like: ParquetFile) -> Any:
+        """pyarrow's view of a file that has the columns of `like`."""
+        assert self._filter is not None
+        guarantee = None if self.partitions is None else self.partitions.guarantee(index, like.layout.columns)
+        return self._filter.fragment_of(found, guarantee)
 
     def _with_partitions(self, schema: Any) -> Any:
         """Some writers keep a partition's column in the files too; that one is used."""
@@ -135,35 +141,3 @@ class Dataset:
     def _survivors(self, group: RowGroup) -> np.ndarray[Any, Any]:
         assert self._filter is not None
         return self._filter.survivors(group, self.schema)
-
-
-def _join(files: list[ParquetFile]) -> Any:
-    """Every column of any file, in a type that holds all its values. Where a file lacks one, it is null."""
-    first_with: dict[bytes, ParquetFile] = {}
-    for file in files:
-        first_with.setdefault(file.footer.outline, file)
-    samples = list(first_with.values())
-    joined = samples[0].layout.schema
-    if all(file.layout.schema.equals(joined) for file in samples[1:]):
-        return joined
-    for index, file in enumerate(samples):
-        try:
-            joined = pa.unify_schemas([joined, file.layout.schema], promote_options="permissive")
-        except pa.ArrowException as error:
-            other = next((earlier for earlier in samples[:index] if not _can_join(earlier, file)), samples[0])
-            raise FormatError(
-                f"the schemas of {other.path} and {file.path} cannot be joined: {error}"
-            ) from error
-    fields = [
-        field if all(field.name in file.layout.columns for file in samples) else field.with_nullable(True)
-        for field in joined
-    ]
-    return pa.schema(fields, joined.metadata)
-
-
-def _can_join(first: ParquetFile, second: ParquetFile) -> bool:
-    try:
-        pa.unify_schemas([first.layout.schema, second.layout.schema], promote_options="permissive")
-    except pa.ArrowException:
-        return False
-    return True
