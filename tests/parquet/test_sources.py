@@ -257,7 +257,7 @@ def test_filters_mean_what_they_do_in_pyarrow(kernels, tmp_path, filters):
 def test_statistics_skip_row_groups(cpu, tmp_path):
     dataset = Dataset(written(tmp_path, {"a": range(30)}, row_group_size=10), filters=[("a", ">", 16)])
     assert [group.index for group in dataset.row_groups] == [1, 2]
-    assert dataset.surviving_rows() == [3, 10]
+    assert [mask.sum() for mask in dataset.select(dataset.row_groups).masks] == [3, 10]
 
 
 class CountingFiles(fsspec.implementations.local.LocalFileSystem):

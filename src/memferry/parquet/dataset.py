@@ -128,16 +128,6 @@ class Dataset:
             sum(int(np.count_nonzero(mask)) for _, mask in kept),
         )
 
-    def surviving_rows(self) -> list[int]:
-        """How many rows of each of `row_groups` pass the filter."""
-        if self._filter is None:
-            return [group.num_rows for group in self.row_groups]
-        return in_parallel(
-            lambda group: int(np.count_nonzero(self._survivors(group))),
-            self.row_groups,
-            remote=self.is_remote,
-        )
-
     def _survivors(self, group: RowGroup) -> np.ndarray[Any, Any]:
         assert self._filter is not None
         return self._filter.survivors(group, self.schema)
