@@ -17,6 +17,16 @@ def test_importing_touches_no_driver_and_starts_no_thread():
     assert printed == "set() 0"
 
 
+def test_help_works_without_the_extras():
+    printed = run_python("""
+        import sys, pydoc, memferry
+        sys.modules["pyarrow"] = None
+        pydoc.render_doc(memferry)
+        print("load" in dir(memferry), "Loader" in dir(memferry))
+    """)
+    assert printed == "True False"
+
+
 def test_errors_extend_the_built_in_ones():
     assert issubclass(mf.OutOfMemory, MemoryError)
     assert issubclass(mf.FormatError, ValueError)

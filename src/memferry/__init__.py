@@ -1,7 +1,7 @@
-"""Arrays on and off a GPU at the speed of the link, through pooled memory."""
+"""Arrays, checkpoints and Parquet on and off a GPU at the speed of the link, through pooled memory."""
 
-import importlib
-from typing import Any
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
 from memferry.arrays.array import Array
 from memferry.arrays.create import empty, pinned_empty, zeros
@@ -25,6 +25,19 @@ from memferry.memory.tracker import Tracker
 from memferry.sharing.numpy import numpy_allocator
 from memferry.transfer.api import copy, to_device, to_host
 from memferry.transfer.handle import Transfer
+
+if TYPE_CHECKING:
+    from memferry.files.api import inspect as inspect
+    from memferry.files.api import load as load
+    from memferry.files.api import read as read
+    from memferry.files.api import save as save
+    from memferry.files.api import write as write
+    from memferry.loader.features import Feature as Feature
+    from memferry.loader.loader import Loader as Loader
+    from memferry.loader.prefetch import prefetch as prefetch
+    from memferry.parquet.column import Column as Column
+    from memferry.parquet.reader import read_parquet as read_parquet
+    from memferry.parquet.table import Table as Table
 
 __version__ = "0.1.0"
 
@@ -91,4 +104,10 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LATE_MODULES})
+    # help() gets every name that is listed here.
+    lacking = (
+        ()
+        if importlib.util.find_spec("pyarrow")
+        else ("Column", "Feature", "Loader", "Table", "read_parquet")
+    )
+    return sorted({*globals(), *_LATE_MODULES}.difference(lacking))

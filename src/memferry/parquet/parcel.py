@@ -10,6 +10,7 @@ from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.parquet.parcel import BAD_FRAME, WRONG_CRC, Checksum, Load, Unzip
 from cython.cimports.memferry.system.native import round_up
+from cython.cimports.memferry.transfer.cutting import FILE_PIECE_BYTES
 from cython.cimports.memferry.transfer.open_file import check_access
 
 from memferry.arrays.view import View
@@ -18,7 +19,6 @@ from memferry.parquet.file import RowGroup
 from memferry.parquet.origins import Origins
 from memferry.system.lanes import Task
 
-PIECE_BYTES = cython.declare(cython.size_t, 512 << 10)
 HEADER_BYTES = cython.declare(int64_t, 256)  # reading so much between two pages costs less than a call
 
 _unzip = cython.declare(Unzip, cython.NULL)
@@ -102,7 +102,7 @@ class Parcel(Task):
     def start(self, origins: Origins) -> None:
         """Set the lanes to work. The caller keeps `origins`, and ends with `complete` or `withdraw`."""
         self._origins = cython.cast(cython.p_void, origins)
-        if self.nbytes > PIECE_BYTES:
+        if self.nbytes > FILE_PIECE_BYTES:
             self.post(False)
 
     def raise_failure(self, groups: list[RowGroup], names: list[str]) -> int:
@@ -116,12 +116,12 @@ class Parcel(Task):
         return 0
 
     def released_pieces(self) -> int:
-        return self.nbytes // PIECE_BYTES + 1
+        return self.nbytes // FILE_PIECE_BYTES + 1
 
     def run_piece(self, piece: int) -> None:
         """A piece is a stretch of the parcel. A page that must be seen whole goes with its first byte."""
-        start = piece * PIECE_BYTES
-        end = start + PIECE_BYTES
+        start = piece * FILE_PIECE_BYTES
+        end = start + FILE_PIECE_BYTES
         low = cython.declare(cython.size_t, 0)
         high = self._load_count
         while low < high:

@@ -2,6 +2,7 @@
 
 import cython
 from cython.cimports.memferry.transfer.cargo import UP
+from cython.cimports.memferry.transfer.cutting import FILE_PIECE_BYTES
 
 from memferry.transfer.cargo import Cargo
 
@@ -9,8 +10,6 @@ from memferry.transfer.cargo import Cargo
 CHUNK_BYTES = cython.declare(cython.size_t, 4 << 20)
 SMALLEST_CHUNK_BYTES = cython.declare(cython.size_t, 256 << 10)
 PIECE_BYTES = cython.declare(cython.size_t, 128 << 10)
-# With the pieces of arrays, 8 lanes read a cached file at 20 GB/s; with these, at 50.
-FILE_PIECE_BYTES = cython.declare(cython.size_t, 512 << 10)
 SMALLEST_PIECE_BYTES = cython.declare(cython.size_t, 64 << 10)
 # The link runs at under half speed over lines that sit in a core's own cache, so a slot must have
 # left it by the time that its turn comes again.
@@ -33,5 +32,7 @@ def ring_bytes_for(cargo: Cargo) -> int:
 def piece_bytes_for(cargo: Cargo, chunk_bytes: int) -> int:
     if cargo.direct_file is not None:
         return chunk_bytes  # a disk writes a fifth slower in requests of 512 KiB
-    largest_bytes = PIECE_BYTES if cargo.file_names is None else FILE_PIECE_BYTES
+    largest_bytes = cython.declare(
+        cython.size_t, PIECE_BYTES if cargo.file_names is None else FILE_PIECE_BYTES
+    )
     return max(min(chunk_bytes // 8, largest_bytes), SMALLEST_PIECE_BYTES)
