@@ -82,11 +82,16 @@ def test_what_other_writers_write(kernels, tmp_path, writer, table, data):
         page_bytes = data.draw(st.sampled_from([MOST_ROWS * 2, None]))
         library.from_arrow(table).write_parquet(path, compression=codec, data_page_size=page_bytes)
     else:
-        # Nobody reads the deltas that DuckDB writes for these.
-        version = "V1" if "uint32" in str(table.schema) else data.draw(st.sampled_from(["V1", "V2"]))
+        version = data.draw(st.sampled_from(["V1", "V2"]))
         library.connect().execute(
             f'COPY (FROM "table") TO ? (COMPRESSION {codec}, PARQUET_VERSION {version})', [str(path)]
         )
+        try:
+            pq.read_table(path)
+        except OSError:  # pyarrow refuses the deltas that DuckDB's V2 writes for far-apart 32-bit values
+            with pytest.raises(mf.FormatError):
+                mf.read_parquet(path)
+            return
     read_like_pyarrow(path, "gpu")
 
 
