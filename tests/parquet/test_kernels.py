@@ -19,7 +19,7 @@ from support import MiB, run_python
 
 import memferry as mf
 import memferry.testing
-from memferry.parquet import pipeline, results
+from memferry.parquet import obstacles, pipeline, results
 
 ON_GPU = mf.devices()[0].kind == "cuda"
 MOST_ROWS = 60_000 if ON_GPU else 700
@@ -176,6 +176,15 @@ def test_other_codecs_and_types_give_their_reason(kernels, tmp_path):
     assert table.decoded_by == {"a": "gpu", "b": "host", "c": "host"}
     assert "GZIP" in table.host_reasons["b"]
     assert "string" in table.host_reasons["c"]
+
+
+def test_kernels_that_cannot_be_built_leave_the_column_to_the_host(kernels, monkeypatch, mixed):
+    class Unbuildable:
+        def load(self, device):
+            raise LookupError("no such target")
+
+    monkeypatch.setattr(obstacles, "KERNELS", (Unbuildable(),))
+    assert "no such target" in read_like_pyarrow(mixed, "host").host_reasons["key"]
 
 
 def test_a_read_does_not_wait_for_the_default_stream(gpu, mixed):

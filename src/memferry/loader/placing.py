@@ -14,7 +14,7 @@ from memferry.loader.kernels import loops, records
 from memferry.loader.outputs import Form, Input, Output, bounds_of, is_float
 from memferry.loader.plan import Window
 from memferry.parquet.column import Column, storage_of
-from memferry.parquet.launch import Kernel, obstacle
+from memferry.parquet.launch import Kernel, failure_to_build, obstacle
 from memferry.parquet.workers import in_parallel
 from memferry.transfer.api import to_device, to_host
 
@@ -28,14 +28,7 @@ _CELLS_TO_A_THREAD = 1 << 20
 
 def obstacle_on(gpu: Device) -> str | None:
     """Why a GPU cannot run the kernels. If it can, they are loaded now."""
-    if reason := obstacle(gpu):
-        return reason
-    try:
-        for kernel in KERNELS.values():
-            kernel.load(gpu)
-    except (RuntimeError, ImportError, OSError) as error:
-        return f"the kernels cannot be built for {gpu.model}: {error}"
-    return None
+    return obstacle(gpu) or failure_to_build(tuple(KERNELS.values()), gpu)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,18 @@ class Kernel:
 
 
 @functools.cache
+def failure_to_build(kernels: tuple[Kernel, ...], device: Device) -> str | None:
+    """Load kernels on a device that has no `obstacle`, or say why that failed."""
+    try:
+        for kernel in kernels:
+            kernel.load(device)
+    except Exception as error:  # Triton has no one type for a card that it cannot compile for
+        report_slow_path(reason := f"the kernels cannot be built for {device.model}: {error}", warn=True)
+        return reason
+    return None
+
+
+@functools.cache
 def _digest(package: str) -> str:
     folder = Path(importlib.import_module(package).__path__[0])
     sources = sorted([*folder.glob("*.py"), *folder.glob("*.pxd")])

@@ -1,10 +1,8 @@
 """Why the kernels cannot decode a column, as far as the device and the footers tell."""
 
-import functools
 from typing import Any
 
 from memferry.backends.device import Device
-from memferry.errors import report_slow_path
 from memferry.parquet import launch
 from memferry.parquet.file import RowGroup
 from memferry.parquet.layout import Layout
@@ -21,7 +19,7 @@ def obstacles_to_kernels(groups: list[RowGroup], fields: list[Any], device: Devi
     layouts = {group.file.layout: group for group in groups}
     reasons = {field.name: reason for field in fields if (reason := _obstacle_in_schemas(field, layouts))}
     reasons |= _obstacles_in_footers([field.name for field in fields if field.name not in reasons], groups)
-    if len(reasons) < len(fields) and (obstacle := _failure_to_compile(device)):
+    if len(reasons) < len(fields) and (obstacle := launch.failure_to_build(KERNELS, device)):
         return {field.name: obstacle for field in fields} | reasons
     return reasons
 
@@ -49,15 +47,4 @@ def _obstacle_in_schemas(field: Any, layouts: dict[Layout, RowGroup]) -> str | N
             return f"its type is {stored.field.type} in {group.file.path}"
         if stored.numbers is None:
             return f"no kernel reads the type {field.type}"
-    return None
-
-
-@functools.cache
-def _failure_to_compile(device: Device) -> str | None:
-    try:
-        for kernel in KERNELS if device.kind == "cuda" else ():
-            kernel.load(device)
-    except Exception as error:  # Triton has no one type for a card that it cannot compile for
-        report_slow_path(reason := f"the kernels cannot be built for {device.model}: {error}", warn=True)
-        return reason
     return None
