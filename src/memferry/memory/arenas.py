@@ -11,9 +11,10 @@ The pool's mutex guards all of this, and nothing here blocks.
 import cython
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import NOT_READY, OK, StreamRef
-from cython.cimports.memferry.memory import ranges
+from cython.cimports.memferry.memory import captures, ranges
 from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena
 from cython.cimports.memferry.system import native
+from cython.cimports.memferry.system.threads import holds_gil
 
 from memferry.backends.base import Backend
 
@@ -57,6 +58,9 @@ class Arenas:
         self.discard(self.clean)
 
     def _add(self, stream: StreamRef) -> cython.pointer:
+        # A pool above may pass on a stream of Python's from a thread that has no GIL, and so cannot keep it.
+        if stream.owner and not holds_gil():
+            return cython.NULL
         arena = cython.cast(cython.pointer[Arena], calloc(1, cython.sizeof(Arena)))
         if arena:
             arena.stream = stream
@@ -125,7 +129,7 @@ class Arenas:
         """Record an event behind all that is in the arena."""
         status = OK if arena.event else self.backend.create_event(cython.address(arena.event))
         if not status and arena == self.parked:
-            status = self.backend.fence()
+            status = captures.fence(self.backend)
         status = status or self.backend.record(arena.event, arena.stream.handle)
         if not status:
             _move(arena.marked, arena.recent)
@@ -153,7 +157,7 @@ class Arenas:
         self._collect(self.parked)
 
     def fence_parked(self) -> None:
-        """Start a fence for the parked ranges, unless one is under way. It would break a graph capture."""
+        """Start a fence for the parked ranges, unless one is under way or a capture is announced."""
         self._collect(self.parked)
         if bytes_in(self.parked) and not _is_marked(self.parked):
             self._mark(self.parked)

@@ -38,7 +38,6 @@ cdef class Pool(Resource):
     cdef SlabList _idle
     cdef int _unlocked_callers
     cdef int _arena_limit
-    cdef bint _dying
 
     cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
@@ -55,9 +54,11 @@ cdef class Pool(Resource):
     cdef int _search(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil
     cdef int _grow(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil
     cdef int _add_slab(self, Arena* arena, size_t nbytes, int size_class, StreamRef* stream, Range** found) noexcept nogil
+    cdef bint _may_fence(self) noexcept nogil
     cdef void _await_parked(self, int64_t patience_ns) noexcept nogil
     cdef bint _holds_too_much(self) noexcept nogil
-    cdef size_t _shed(self, bint everything) noexcept nogil
-    cdef bint _release(self, Slab* slab) noexcept nogil
+    cdef bint _strands_memory(self) noexcept nogil
+    cdef size_t _shed(self, bint everything, bint parked_too=*) noexcept nogil
+    cdef bint _release(self, Slab* slab, bint parked_too=*) noexcept nogil
     cdef void _forget_streams(self) noexcept
     cdef int _audit_slabs(self, SlabList* slabs, size_t* carved_bytes, size_t* live_ranges) except -1

@@ -4,9 +4,10 @@ import cython
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK, StreamRef
-from cython.cimports.memferry.memory import ranges
+from cython.cimports.memferry.memory import captures, ranges
 from cython.cimports.memferry.memory.allocator import ALIGNMENT, Block
 from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena, bytes_in
+from cython.cimports.memferry.memory.neighbours import is_shared
 from cython.cimports.memferry.memory.pool import Slab
 from cython.cimports.memferry.memory.ranges import BEST, QUICK, THOROUGH, Range, Search, require
 from cython.cimports.memferry.system import native
@@ -95,9 +96,8 @@ class Pool(Resource):
     def __dealloc__(self) -> None:
         # Every buffer holds its pool, so all slabs are idle by now.
         if self._arenas is not None and native.Py_IsInitialized():
-            self._dying = True
             native.lock(cython.address(self.mutex))
-            self._shed(True)
+            self._shed(True, True)
             native.unlock(cython.address(self.mutex))
 
     @property
@@ -206,6 +206,8 @@ class Pool(Resource):
                 self._release(slab)
         if self._holds_too_much():
             self._shed(False)
+            if block.untracked and self._strands_memory() and self._may_fence():
+                self._shed(False, True)
         native.unlock(cython.address(self.mutex))
 
     def _step_out(self) -> None:
@@ -250,7 +252,11 @@ class Pool(Resource):
         if not stream:
             self._await_parked(FOREVER_NS)
             found[0] = self._find_anywhere(self._arenas.clean, nbytes)
-        elif self._arenas.free_bytes() >= nbytes and self._arenas.take_over(arena, stream):
+        elif (
+            self._arenas.free_bytes() >= nbytes
+            and self._may_fence()
+            and self._arenas.take_over(arena, stream)
+        ):
             found[0] = self._find_anywhere(arena, nbytes)
         if found[0]:
             return OK
@@ -306,12 +312,23 @@ class Pool(Resource):
         found[0] = item
         return OK
 
+    def _may_fence(self) -> bool:
+        """False if a fence for the parked ranges would break a graph capture. The mutex may be dropped."""
+        if not bytes_in(self._arenas.parked):
+            return True
+        self._step_out()
+        capturing = captures.is_under_way(self.device)
+        self._step_in()
+        return not capturing
+
     def _await_parked(self, patience_ns: int) -> None:
         """Fence the parked ranges, and wait at most so long for them to become clean."""
+        may_fence = self._may_fence()
         started_ns = now_ns()
         # One fence for what an earlier call marked, and one for the rest.
         for _ in range(2):
-            self._arenas.fence_parked()
+            if may_fence:
+                self._arenas.fence_parked()
             while not self._arenas.collect_parked():
                 waited_ns = now_ns() - started_ns
                 if waited_ns >= patience_ns:
@@ -325,21 +342,32 @@ class Pool(Resource):
     def _holds_too_much(self) -> bool:
         return self._idle.nbytes > self._max_idle_bytes + self._initial_bytes
 
-    def _shed(self, everything: bool) -> int:
+    def _strands_memory(self) -> bool:
+        """Whether parked ranges keep memory from libraries that cannot ask this pool for it."""
+        return (
+            self.memory_kind == DEVICE
+            and is_shared()
+            and bytes_in(self._arenas.parked) > self._max_idle_bytes
+        )
+
+    def _shed(self, everything: bool, parked_too: bool = False) -> int:
         """Release idle slabs, the longest idle first."""
         released_bytes = cython.declare(cython.size_t, 0)
         slab = self._idle.oldest
         while slab and (everything or self._holds_too_much()):
             nbytes = slab.block.nbytes
-            if (everything or not slab.initial) and self._release(slab):
+            if (everything or not slab.initial) and self._release(slab, parked_too):
                 released_bytes += nbytes
                 slab = self._idle.oldest  # the list may have changed while the mutex was dropped
             else:
                 slab = slab.next
         return released_bytes
 
-    def _release(self, slab: cython.pointer) -> bool:
-        """Give an idle slab back, behind the streams that used it. False if that has to wait."""
+    def _release(self, slab: cython.pointer, parked_too: bool = False) -> bool:
+        """Give an idle slab back, behind the streams that used it. False if that has to wait.
+
+        With `parked_too`, the upstream sets the fence that parked ranges need.
+        """
         carrier = cython.declare(StreamRef)
         order = cython.declare(cython.pointer[StreamRef], cython.NULL)
         if self.memory_kind == DEVICE:
@@ -350,7 +378,7 @@ class Pool(Resource):
         while item:
             arena = cython.cast(cython.pointer[Arena], item.list.holder)
             if arena == self._arenas.parked:
-                if not self._dying:
+                if not parked_too:
                     return False
                 block.untracked = True
             elif arena != self._arenas.clean and self.backend.gather(order, cython.address(arena.stream)):

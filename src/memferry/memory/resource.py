@@ -41,11 +41,12 @@ LARGEST_BYTES = cython.declare(cython.size_t, LARGEST)
 # Filled in by the layers above.
 before_trim: list[Callable[[], object]] = []
 foreign_caches: list[Callable[[], object]] = []
+shortage_notes: list[Callable[[Device], object]] = []
 
 trimmable: weakref.WeakValueDictionary[int, Resource] = weakref.WeakValueDictionary()
 
 
-def _all_resources() -> list[Resource]:
+def all_resources() -> list[Resource]:
     """Unlike iterating, `valuerefs` is safe while another thread makes a resource."""
     return [resource for reference in trimmable.valuerefs() if (resource := reference()) is not None]
 
@@ -53,7 +54,7 @@ def _all_resources() -> list[Resource]:
 def trim() -> int:
     """Make every resource give its idle memory back. Returns the bytes that were released."""
     _drop_finished()
-    return sum(resource.trim() for resource in _all_resources())
+    return sum(resource.trim() for resource in all_resources())
 
 
 def _drop_finished() -> None:
@@ -273,9 +274,9 @@ class Resource(Allocator):
             return 0
         # Only the pools that count against the same cap can help.
         _drop_finished()
-        ours = set(_stack_of(self))
-        for resource in _all_resources():
-            if resource not in ours and ours.intersection(_stack_of(resource)):
+        ours = set(stack_of(self))
+        for resource in all_resources():
+            if resource not in ours and ours.intersection(stack_of(resource)):
                 resource.trim()
         return 0
 
@@ -291,7 +292,7 @@ class Resource(Allocator):
 
     def _describe_shortage(self, nbytes: int, at_cap: bool) -> str:
         stats = self.stats()
-        caps = [getattr(resource, "max_bytes", None) for resource in _stack_of(self)]
+        caps = [getattr(resource, "max_bytes", None) for resource in stack_of(self)]
         cap_bytes = min([cap for cap in caps if cap is not None], default=None)
         if at_cap and cap_bytes is not None:
             limit = f"its cap is {format_size(cap_bytes)}. Close some buffers or raise max_bytes"
@@ -303,12 +304,19 @@ class Resource(Allocator):
         if not at_cap and cap_bytes is not None:
             limit = f"its cap is {format_size(cap_bytes)} and {limit}"
         used, reserved = format_size(stats.used_bytes), format_size(stats.reserved_bytes)
+        notes = notes_on_shortage(self.device) if self.memory_kind == DEVICE else ""
         return (
             f"out of memory in {repr(self)[1:-1]}: {nbytes:,} bytes ({format_size(nbytes)}) wanted, "
             f"{used} used by {stats.live_buffers:,} buffers, {reserved} reserved, "
-            f"largest gap {format_size(stats.largest_gap_bytes)}; {limit}."
+            f"largest gap {format_size(stats.largest_gap_bytes)}; {limit}.{notes}"
         )
 
 
-def _stack_of(resource: Resource | None) -> list[Resource]:
-    return [] if resource is None else [resource, *_stack_of(resource.upstream)]
+def notes_on_shortage(device: Device) -> str:
+    """The lines that end the message of a device's `OutOfMemory`."""
+    return "".join([f"\n{note(device)}" for note in shortage_notes])
+
+
+def stack_of(resource: Resource | None) -> list[Resource]:
+    """A resource and those beneath it."""
+    return [] if resource is None else [resource, *stack_of(resource.upstream)]

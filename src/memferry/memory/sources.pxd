@@ -1,4 +1,4 @@
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from memferry.backends.base cimport StreamRef
 from memferry.memory.allocator cimport Block
@@ -40,7 +40,10 @@ cdef class ManagedMemory(DeviceMemory):
 cdef class DriverPool(Source):
     cdef uintptr_t _pool
     cdef bint _private
+    cdef bint _follows_sharing
+    cdef int64_t _threshold_set_ns
     cdef size_t _unsettled_bytes
 
+    cdef void _hold_threshold(self) noexcept nogil
     cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil

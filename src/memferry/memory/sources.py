@@ -3,10 +3,12 @@
 from typing import Any
 
 import cython
-from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, OK, PINNED, StreamRef
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.memferry.backends.base import CAPTURING, DEVICE, HOST, NO_MEMORY, OK, PINNED, StreamRef
 from cython.cimports.memferry.memory.allocator import Tally
+from cython.cimports.memferry.memory.neighbours import is_all_pooled, is_shared
 from cython.cimports.memferry.system import native, pages
-from cython.cimports.memferry.system.threads import release_gil, restore_gil
+from cython.cimports.memferry.system.threads import now_ns, release_gil, restore_gil
 
 from memferry.backends import discovery
 from memferry.memory.resource import Resource
@@ -15,6 +17,7 @@ from memferry.system.limits import memory_bytes
 
 # Up to here, giving memory back takes less time (1.3 ms a GiB) than winning the GIL back from a busy thread.
 BRIEF_RELEASE_BYTES = cython.declare(cython.size_t, 2 << 30)
+THRESHOLD_PERIOD_NS = cython.declare(int64_t, 100_000_000)
 
 
 @cython.no_gc_clear
@@ -149,11 +152,12 @@ class DriverPool(Source):
     """Device memory from the driver's stream-ordered pool: the device's default one, or a `private` one.
 
     `release_threshold` is how much idle memory the driver may keep; left out, it stays as it is, which
-    starts at 0. `prime` allocates and frees that much at once, on `stream` or on a stream of its own, and
-    raises the threshold to match unless one is given.
+    starts at 0, until `share` raises it. `prime` allocates and frees that much at once, on `stream` or on a
+    stream of its own, and raises the threshold to match unless one is given.
     """
 
     _unsettled_bytes: int
+    _threshold_set_ns: int
 
     def __init__(
         self,
@@ -168,6 +172,7 @@ class DriverPool(Source):
         threshold = prime if release_threshold is None else release_threshold
         self._pool = self.backend.open_pool(private, None if threshold is None else self.size_of(threshold))
         self._private = private
+        self._follows_sharing = threshold is None and not private
         if prime is not None:
             order = self.device.stream() if stream is None else self.device.as_stream(stream)
             self.allocate(prime, order).close()
@@ -181,10 +186,25 @@ class DriverPool(Source):
         # The driver would try for a long time before it refused.
         if block.nbytes > self.backend.total_bytes:
             return NO_MEMORY
+        if is_shared():
+            # Within a capture, the driver would hand out memory that belongs to the graph.
+            if stream.handle and self.backend.is_capturing(stream.handle):
+                return CAPTURING
+            self._hold_threshold()
         self._unsettled_bytes -= min(self._unsettled_bytes, block.nbytes)
         return self.backend.allocate_async(
             self._pool, block.nbytes, stream.handle, cython.address(block.address)
         )
+
+    def _hold_threshold(self) -> None:
+        """Make the driver's pool the cache of all who share it. JAX sets the threshold to 0 as it starts."""
+        time_ns = now_ns()
+        if self._follows_sharing and time_ns - self._threshold_set_ns > THRESHOLD_PERIOD_NS:
+            self._threshold_set_ns = time_ns
+            kept_bytes = self.backend.total_bytes
+            if not is_all_pooled():
+                kept_bytes //= 8
+            self.backend.set_release_threshold(self._pool, kept_bytes)
 
     def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
         carrier = cython.declare(StreamRef, self.backend.quiet)
@@ -198,6 +218,10 @@ class DriverPool(Source):
         # free. On a busy stream that stalls the caller, so there it waits until much is at stake.
         gil = cython.declare(cython.p_void, cython.NULL)
         if carrier.id != self.backend.quiet.id:
+            # Within its pool the driver orders one stream's reuse behind another's free, so when all draw on
+            # it, a training's many frees need not stall.
+            if is_all_pooled() and not self._private and block.nbytes < self.backend.total_bytes // 4:
+                return
             self._unsettled_bytes += block.nbytes
             if self._unsettled_bytes < self.backend.total_bytes // 16 or self.backend.host_visible:
                 return
