@@ -1,0 +1,190 @@
+"""The programs that `memferry bench sharing` runs. Each prints its findings as one line of JSON."""
+
+import faulthandler
+import gc
+import importlib
+import itertools
+import json
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import memferry as mf
+from memferry.cli.bench.alloc import _dropping, _scripts, _seconds_per_step
+from memferry.cli.bench.measure import Contender, gpu_cupy, gpu_torch, race
+from memferry.cli.bench.sharing_libraries import ROW_BYTES, Library, libraries
+from memferry.cli.bench.sharing_training import training
+from memferry.sharing.jax import PREALLOCATE
+from memferry.sizes import GiB
+
+RELAY_SHARE = 0.56
+THREADS = 8
+THREAD_ROWS = (1, 5, 300, 1024, 3000, 20_000)
+
+
+def _use_rmm() -> None:
+    importlib.import_module("rmm").reinitialize(pool_allocator=True, initial_pool_size=4 * GiB)
+    hooks = [importlib.import_module(f"rmm.allocators.{name}") for name in ("torch", "cupy")]
+    sys.modules["torch"].cuda.memory.change_current_allocator(hooks[0].rmm_torch_allocator)
+    sys.modules["cupy"].cuda.set_allocator(hooks[1].rmm_cupy_allocator)
+
+
+ARRANGEMENTS: dict[str, Callable[[], object]] = {
+    "unshared": lambda: None,
+    "default": lambda: mf.share(),
+    "pool": lambda: mf.share(torch="pool"),
+    "stack": lambda: mf.share(mf.Pool(mf.DriverPool()), torch="pool"),
+    "rmm": _use_rmm,
+}
+
+
+def relay(with_jax: bool, every_order: bool) -> dict[str, Any]:
+    """Each library in turn fills 56% of the device and drops it: in every order, or else in every pair."""
+    found = libraries(with_jax)
+    shape = (int(mf.device().total_bytes * RELAY_SHARE) // ROW_BYTES, ROW_BYTES)
+    orders = itertools.permutations(found, len(found) if every_order else min(len(found), 2))
+    turns = ["nothing", *itertools.chain.from_iterable(orders)]
+    for step, (previous, name) in enumerate(itertools.pairwise(turns)):
+        try:
+            found[name].full(shape, 0)
+        except Exception as error:
+            if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower().replace(
+                "_", " "
+            ):
+                raise
+            failure = f"{name} runs out after {previous}"
+            return {
+                "libraries": list(found),
+                "steps": step,
+                "failure": failure,
+                "summary": str(mf.memory_summary()),
+            }
+    return {"libraries": list(found), "steps": len(turns) - 1, "failure": None}
+
+
+@contextmanager
+def _watching_free_bytes(device: mf.Device) -> Iterator[list[int]]:
+    readings, done = [device.free_bytes], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            readings.append(device.free_bytes)
+
+    with ThreadPoolExecutor(1) as watcher:
+        watcher.submit(watch)
+        try:
+            yield readings
+        finally:
+            done.set()
+    readings.append(device.free_bytes)
+
+
+def _preprocess(cupy: Any, rows: int) -> Any:
+    raw = cupy.random.RandomState(0).rand(rows, 1024, dtype=np.float32)
+    logs = cupy.log1p(raw * 255)
+    return ((logs - logs.mean(0)) / logs.std(0)).reshape(-1, 8, 1024).mean(1)
+
+
+def _fit(torch: Any, features: Any) -> list[Any]:
+    torch.manual_seed(0)
+    weights = [
+        (torch.randn(shape, device="cuda") / 64).requires_grad_() for shape in ((1024, 8192), (8192, 1))
+    ]
+    optimizer = torch.optim.SGD(weights, lr=0.001)
+    for _ in range(3):
+        optimizer.zero_grad()
+        ((features @ weights[0]).relu() @ weights[1] - features[:, :1]).square().mean().backward()
+        optimizer.step()
+    return [weight.detach() for weight in weights]
+
+
+def pipeline(preallocate: bool = True) -> dict[str, Any]:
+    """CuPy prepares features, PyTorch trains and JAX evaluates, each on arrays of 4% of the device."""
+    if not preallocate:
+        os.environ[PREALLOCATE] = "false"
+    device = mf.device()
+    cupy, torch, jax = gpu_cupy(device), gpu_torch(device), importlib.import_module("jax")
+    with _watching_free_bytes(device) as readings:
+        features = torch.from_dlpack(_preprocess(cupy, device.total_bytes // 25 // 4096 // 8 * 8))
+        inputs, first, second = map(jax.dlpack.from_dlpack, [features, *_fit(torch, features)])
+        score = float(((jax.nn.relu(inputs @ first) @ second - inputs[:, :1]) ** 2).mean())
+    return {"peak_bytes": readings[0] - min(readings), "score": score}
+
+
+def allocation() -> dict[str, float]:
+    cupy, torch = gpu_cupy(mf.device()), gpu_torch(mf.device())
+    calls = {
+        "cupy.empty": partial(cupy.empty, dtype=np.uint8),
+        "torch.empty": partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda")),
+    }
+    players = {name: _dropping(call) for name, call in calls.items()}
+    return {
+        f"{name}, {pattern}": seconds
+        for pattern, script in _scripts(GiB).items()
+        for name, seconds in _seconds_per_step(players, script, rounds=5).items()
+    }
+
+
+def arithmetic() -> float:
+    """Its temporaries are too large for memferry's pool to keep, so they come from the driver's."""
+    values = gpu_cupy(mf.device()).ones(GiB // 4, np.float32)
+    return race({"": Contender(lambda _: float(((values * 2 + 1) * values).max()), lambda: None)})[""]
+
+
+def _churn(found: list[Library], seed: int, deadline: float) -> tuple[int, int]:
+    """Returns the arrays that it made, and those whose bytes another's spoilt."""
+    dice, made, spoilt = random.Random(seed), 0, 0
+    live: list[tuple[Library, Any, int]] = []
+    with ExitStack() as streams:
+        for library in found if seed % 2 else ():
+            streams.enter_context(library.on_new_stream())
+        while (is_early := time.monotonic() < deadline) or live:
+            if is_early:
+                library, value = dice.choice(found), 1 + seed + THREADS * (made % 31)
+                live.append((library, library.full((dice.choice(THREAD_ROWS), ROW_BYTES), value), value))
+                made += 1
+            if len(live) > 8 or (live and not is_early):
+                library, array, value = live.pop(dice.randrange(len(live)))
+                spoilt += bool((library.read(array) != value).any())
+                cycle = [array] if made % 4 == 0 else []  # left to the collector, in any thread
+                cycle.append(cycle)
+    return made, spoilt
+
+
+def threads(seconds: float) -> dict[str, Any]:
+    found = libraries(with_jax=True)
+    for library, rows in itertools.product(found.values(), THREAD_ROWS):
+        library.read(library.full((rows, ROW_BYTES), 1))  # compiles
+    gc.freeze()
+    deadline = time.monotonic() + seconds
+    with ThreadPoolExecutor(THREADS) as pool:
+        jobs = [pool.submit(_churn, list(found.values()), seed, deadline) for seed in range(THREADS)]
+        chores: list[Callable[[], object]] = [gc.collect, mf.memory_summary, mf.get_resource().stats, mf.trim]
+        for chore in itertools.cycle(chores):
+            if all(job.done() for job in jobs):
+                break
+            chore()
+            time.sleep(0.01)
+    made, spoilt = map(sum, zip(*(job.result() for job in jobs), strict=True))
+    return {"libraries": list(found), "arrays": made, "spoilt": spoilt}
+
+
+def main(request: str) -> None:
+    name, arrangement, patience_s, options = json.loads(request)
+    faulthandler.dump_traceback_later(patience_s, exit=True)  # a deadlock says where it is
+    programs: list[Callable[..., Any]] = [relay, pipeline, training, allocation, arithmetic, threads]
+    ARRANGEMENTS[arrangement]()
+    print(json.dumps({program.__name__: program for program in programs}[name](**options)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,103 @@
+"""Lending device memory to other libraries, and counting what each of them has."""
+
+import gc
+
+import cython
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.memferry.backends.base import DEVICE
+from cython.cimports.memferry.memory.registry import current
+from cython.cimports.memferry.sharing.ledger import ACCOUNTS, ALL_ACCOUNTS, CUPY, NUMBA, TORCH, TORCH_GRAPHS
+from cython.cimports.memferry.system import native
+
+from memferry.backends import discovery
+from memferry.backends.device import Device, Stream
+from memferry.errors import OutOfMemory
+from memferry.memory.buffer import Buffer
+from memferry.sharing import driver
+from memferry.sharing.plan import Holding
+from memferry.sizes import LARGEST
+
+LARGEST_BYTES = cython.declare(cython.size_t, LARGEST)
+
+balances = cython.declare(uint64_t[ALL_ACCOUNTS])
+_served = cython.declare(dict, {})
+
+
+def count(account: int, ordinal: int, nbytes: int) -> None:
+    native.add64(cython.address(balances[ordinal * ACCOUNTS + account]), nbytes)
+
+
+def _balance(account: int, ordinal: int) -> int:
+    return native.load64(cython.address(balances[ordinal * ACCOUNTS + account]))
+
+
+def holdings(device: Device) -> dict[str, Holding]:
+    """What each library has from memferry on a device."""
+    if _served.get(device.index) is not device:
+        return {}
+    return {
+        "torch": Holding(_balance(TORCH, device.index), _balance(TORCH_GRAPHS, device.index)),
+        "cupy": Holding(_balance(CUPY, device.index)),
+        "numba": Holding(_balance(NUMBA, device.index)),
+    }
+
+
+def served_kind() -> str:
+    """The devices that the libraries' ordinals count. With no GPU, the hooks serve the CPU devices."""
+    return "cuda" if discovery.cuda_survey()[0] else "cpu"
+
+
+def device_at(ordinal: int) -> Device:
+    device = _served.get(ordinal)
+    if device is None:
+        device = discovery.device(f"{served_kind()}:{ordinal}")
+        _served[ordinal] = device
+        for other in list(_served.values()):
+            driver.join_pools(device, other)
+    return device
+
+
+@cython.no_gc
+@cython.freelist(64)
+@cython.cclass
+class Loan:
+    """A buffer that another library holds for as long as it holds this."""
+
+    buffer: Buffer
+    account: int
+    ordinal: int
+    ptr: int
+
+    def __dealloc__(self) -> None:
+        if self.buffer is not None:
+            count(self.account, self.ordinal, -self.buffer.block.nbytes)
+
+
+def lend(account: int, nbytes: int, stream: Stream) -> Loan:
+    """Memory from the resource in force, for work on `stream`."""
+    resource = current(stream.device, DEVICE)
+    nbytes = min(nbytes, LARGEST_BYTES)
+    loan = cython.declare(Loan, Loan.__new__(Loan))
+    try:
+        loan.buffer = resource.new_buffer(nbytes, stream)
+    except OutOfMemory:
+        # Programs written for CuPy's own pool count on its freeing the arrays in reference cycles.
+        gc.collect()
+    if loan.buffer is None:
+        loan.buffer = resource.new_buffer(nbytes, stream)
+    loan.account, loan.ordinal, loan.ptr = account, stream.device.index, loan.buffer.block.address
+    count(account, loan.ordinal, nbytes)
+    return loan
+
+
+def lend_for_any_stream(account: int, nbytes: int, device: Device) -> Loan:
+    """Memory that no queued work uses, and that is reused only after a fence."""
+    stream = device.companion("lending")
+    loan = lend(account, nbytes, stream)
+    loan.buffer.block.untracked = True
+    stream.synchronize()
+    return loan
+
+
+def lend_to_numba(nbytes: int, device: Device) -> Loan:
+    return lend_for_any_stream(NUMBA, nbytes, device)

@@ -1,0 +1,2 @@
+from memferry.backends.device cimport Device
+from memferry.memory.resource cimport Resource

@@ -1,0 +1,39 @@
+import pytest
+from typer.testing import CliRunner
+
+from memferry.cli.bench import sharing
+from memferry.cli.main import app
+
+
+def test_it_needs_a_gpu():
+    result = CliRunner().invoke(app, ["bench", "sharing", "--device", "cpu"])
+    assert (result.exit_code, "needs a CUDA device" in result.output) == (1, True)
+
+
+def test_its_programs_run_with_the_libraries_that_there_are(cpu, monkeypatch):
+    monkeypatch.setenv("MEMFERRY_CPU_CAPACITY", "1GiB")
+    report = sharing.run_program(cpu, "threads", "default", seconds=0.5)
+    assert (report["libraries"], report["arrays"] > 0, report["spoilt"]) == (["memferry"], True, 0)
+    monkeypatch.setenv("MEMFERRY_CPU_CAPACITY", "16MiB")
+    report = sharing.run_program(cpu, "relay", "pool", with_jax=True, every_order=True)
+    assert (report["steps"], report["failure"]) == (1, None)
+
+
+def test_a_crash_is_a_result(cpu, capsys):
+    def case(run):
+        yield run("relay", "default", no_such_option=1)
+
+    (outcome,) = sharing._reporting(
+        "relay", case, lambda *words, **options: sharing.run_program(cpu, *words, **options)
+    )
+    assert (outcome.met, "no_such_option" in outcome.cells()[1]) == (False, True)
+    assert "Traceback" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loss", [1.0, 1.0000001])
+def test_a_training_must_have_the_same_losses(loss):
+    def run(program, arrangement):
+        return {"model": {"losses": [1.0 if arrangement == "unshared" else loss], "eager": 1.0, "graph": 1.0}}
+
+    verdicts = [row.met for row in sharing.training(run) if row.case.endswith("losses")]
+    assert verdicts == [loss == 1.0] * 2
