@@ -1,2 +1,2 @@
 cdef bint is_shared() noexcept nogil
-cdef bint is_all_pooled() noexcept nogil
+cpdef bint is_all_pooled() noexcept nogil

@@ -18,7 +18,3 @@ def is_all_pooled() -> bool:
 def admit(*, torch_too: bool) -> None:
     global shared, all_pooled
     shared, all_pooled = True, torch_too
-
-
-def includes_torch() -> bool:
-    return all_pooled

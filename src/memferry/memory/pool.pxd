@@ -57,7 +57,7 @@ cdef class Pool(Resource):
     cdef bint _may_fence(self) noexcept nogil
     cdef void _await_parked(self, int64_t patience_ns) noexcept nogil
     cdef bint _holds_too_much(self) noexcept nogil
-    cdef bint _strands_memory(self) noexcept nogil
+    cdef void _shed_parked(self) noexcept nogil
     cdef size_t _shed(self, bint everything, bint parked_too=*) noexcept nogil
     cdef bint _release(self, Slab* slab, bint parked_too=*) noexcept nogil
     cdef void _forget_streams(self) noexcept

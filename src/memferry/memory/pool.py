@@ -74,9 +74,11 @@ class Pool(Resource):
         initial_bytes: Size = 0,
         max_idle_bytes: Size | None = None,
     ) -> None:
+        # First, as `wrap` shows the pool to other threads' `trim` and `memory_summary`.
+        if isinstance(upstream, Resource) and not self.placed:
+            self._arenas = Arenas(cython.cast(Resource, upstream).backend)
         self.wrap(upstream)
         self.pads, self.reclaims = True, False
-        self._arenas = Arenas(self.backend)
         self._arena_limit = SPARE_ARENAS
         self._max_bytes = LARGEST if max_bytes is None else self.size_of(max_bytes)
         self._max_idle_bytes = LARGEST if max_idle_bytes is None else self.size_of(max_idle_bytes)
@@ -206,8 +208,8 @@ class Pool(Resource):
                 self._release(slab)
         if self._holds_too_much():
             self._shed(False)
-            if block.untracked and self._strands_memory() and self._may_fence():
-                self._shed(False, True)
+            if block.untracked:
+                self._shed_parked()
         native.unlock(cython.address(self.mutex))
 
     def _step_out(self) -> None:
@@ -342,13 +344,11 @@ class Pool(Resource):
     def _holds_too_much(self) -> bool:
         return self._idle.nbytes > self._max_idle_bytes + self._initial_bytes
 
-    def _strands_memory(self) -> bool:
-        """Whether parked ranges keep memory from libraries that cannot ask this pool for it."""
-        return (
-            self.memory_kind == DEVICE
-            and is_shared()
-            and bytes_in(self._arenas.parked) > self._max_idle_bytes
-        )
+    def _shed_parked(self) -> None:
+        """Libraries that share the device cannot ask for parked slabs, so those do not wait for a request."""
+        is_stranded = cython.declare(cython.bint, bytes_in(self._arenas.parked) > self._max_idle_bytes)
+        if is_stranded and self.memory_kind == DEVICE and is_shared() and self._may_fence():
+            self._shed(False, True)
 
     def _shed(self, everything: bool, parked_too: bool = False) -> int:
         """Release idle slabs, the longest idle first."""

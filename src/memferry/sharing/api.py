@@ -35,7 +35,7 @@ def share(resource: Resource | None = None, *, torch: Literal["native", "pool"] 
         _given.add(resource)
     with _sharing:
         stacks = _stacks_with(resource)
-        plan = Plan(torch == "pool" or neighbours.includes_torch(), _describe(stacks))
+        plan = Plan(torch == "pool" or neighbours.is_all_pooled(), _describe(stacks))
         if plan.pools_torch:
             for stack in stacks:
                 check_stack(stack)

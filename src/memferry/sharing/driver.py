@@ -31,7 +31,10 @@ def idle_pool_bytes(device: Device) -> int:
     if device.kind != "cuda":
         return 0
     call, cuda = _setup().call, _setup().driver
-    pool, names = _default_pool(device), cuda.CUmemPool_attribute
+    try:
+        pool, names = _default_pool(device), cuda.CUmemPool_attribute
+    except DeviceError:  # some virtual GPUs have no pools
+        return 0
     reserved = call(cuda.cuMemPoolGetAttribute, pool, names.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
     used = call(cuda.cuMemPoolGetAttribute, pool, names.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
     return max(int(reserved) - int(used), 0)

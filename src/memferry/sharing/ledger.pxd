@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 
 from memferry.backends.device cimport Device, Stream
 from memferry.memory.buffer cimport Buffer
@@ -20,13 +20,12 @@ cdef enum:
 @cython.final
 cdef class Loan:
     cdef Buffer buffer
-    cdef int account
-    cdef int ordinal
+    cdef uint64_t* balance
     cdef readonly uintptr_t ptr
 
 
 cdef void count(int account, int ordinal, long nbytes) noexcept nogil
-cdef long _balance(int account, int ordinal) noexcept nogil
+cdef uint64_t* _balance(int account, int ordinal) noexcept nogil
 cpdef Device device_at(int ordinal)
 cdef Loan lend(int account, size_t nbytes, Stream stream)
 cdef Loan lend_for_any_stream(int account, size_t nbytes, Device device)

@@ -23,12 +23,12 @@ balances = cython.declare(uint64_t[ALL_ACCOUNTS])
 _served = cython.declare(dict, {})
 
 
+def _balance(account: int, ordinal: int) -> cython.pointer:
+    return cython.address(balances[ordinal * ACCOUNTS + account])
+
+
 def count(account: int, ordinal: int, nbytes: int) -> None:
-    native.add64(cython.address(balances[ordinal * ACCOUNTS + account]), nbytes)
-
-
-def _balance(account: int, ordinal: int) -> int:
-    return native.load64(cython.address(balances[ordinal * ACCOUNTS + account]))
+    native.add64(_balance(account, ordinal), nbytes)
 
 
 def holdings(device: Device) -> dict[str, Holding]:
@@ -36,9 +36,9 @@ def holdings(device: Device) -> dict[str, Holding]:
     if _served.get(device.index) is not device:
         return {}
     return {
-        "torch": Holding(_balance(TORCH, device.index), _balance(TORCH_GRAPHS, device.index)),
-        "cupy": Holding(_balance(CUPY, device.index)),
-        "numba": Holding(_balance(NUMBA, device.index)),
+        "torch": Holding(_balance(TORCH, device.index)[0], _balance(TORCH_GRAPHS, device.index)[0]),
+        "cupy": Holding(_balance(CUPY, device.index)[0]),
+        "numba": Holding(_balance(NUMBA, device.index)[0]),
     }
 
 
@@ -64,13 +64,12 @@ class Loan:
     """A buffer that another library holds for as long as it holds this."""
 
     buffer: Buffer
-    account: int
-    ordinal: int
+    balance: cython.pointer  # the GIL guards it, which is quicker than `count`
     ptr: int
 
     def __dealloc__(self) -> None:
         if self.buffer is not None:
-            count(self.account, self.ordinal, -self.buffer.block.nbytes)
+            self.balance[0] -= self.buffer.block.nbytes
 
 
 def lend(account: int, nbytes: int, stream: Stream) -> Loan:
@@ -85,8 +84,9 @@ def lend(account: int, nbytes: int, stream: Stream) -> Loan:
         gc.collect()
     if loan.buffer is None:
         loan.buffer = resource.new_buffer(nbytes, stream)
-    loan.account, loan.ordinal, loan.ptr = account, stream.device.index, loan.buffer.block.address
-    count(account, loan.ordinal, nbytes)
+    loan.ptr = loan.buffer.block.address
+    loan.balance = _balance(account, stream.device.index)
+    loan.balance[0] += nbytes
     return loan
 
 

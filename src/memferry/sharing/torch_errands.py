@@ -20,17 +20,15 @@ from memferry.memory.sources import Source
 from memferry.memory.tracker import Tracker
 from memferry.sharing import errands, ledger, torch_hooks
 
-# PyTorch hands out these many streams of each priority in turn, and never destroys them.
+# PyTorch hands out this many streams of each priority in turn, and never destroys them.
 STREAMS_PER_PRIORITY, PRIORITIES = 32, (0, -1, -2, -3)
 
 
 def check_stack(resource: Resource) -> None:
     """Raise if allocating from a stack, or freeing to it, runs Python code."""
     for layer in stack_of(resource):
-        is_compiled = isinstance(layer, Source | Pool | Adaptor) and not isinstance(
-            layer, OnFailure | Tracker
-        )
-        if not is_compiled or callable(getattr(layer, "rounding", None)):
+        calls_back = isinstance(layer, OnFailure | Tracker) or callable(getattr(layer, "rounding", None))
+        if calls_back or not isinstance(layer, Source | Pool | Adaptor):
             raise ValueError(
                 f"{layer!r} runs Python code, and waiting for the GIL in PyTorch's allocator can deadlock: "
                 "take it out of the stack, or leave PyTorch its own allocator with torch='native'"

@@ -57,7 +57,7 @@ def libraries(with_jax: bool) -> dict[str, Library]:
         )
     if device.kind == "cuda" and (cuda := _numba()):
         found["Numba"] = Library(partial(_numba_full, cuda), lambda array: array.copy_to_host())
-    if with_jax and device.kind == "cuda" and (jax := installed("jax")) and jax.default_backend() == "gpu":
+    if with_jax and device.kind == "cuda" and (jax := installed("jax")) and jax.default_backend() != "cpu":
         # JAX frees an array only when it has been computed.
         found["JAX"] = Library(
             lambda shape, value: jax.numpy.full(shape, value, np.uint8).block_until_ready(), np.asarray
