@@ -23,6 +23,7 @@ from memferry.memory.statistics import Statistics
 from memferry.memory.stats import Stats
 from memferry.memory.tracker import Tracker
 from memferry.sharing.numpy import numpy_allocator
+from memferry.sharing.summary import MemorySummary, memory_summary
 from memferry.transfer.api import copy, to_device, to_host
 from memferry.transfer.handle import Transfer
 
@@ -33,6 +34,7 @@ _LATE_MODULES = {
     "Column": "memferry.parquet.column",
     "Table": "memferry.parquet.table",
     "read_parquet": "memferry.parquet.reader",
+    "share": "memferry.sharing.api",
     **dict.fromkeys(("inspect", "load", "read", "save", "write"), "memferry.files.api"),
 }
 
@@ -53,6 +55,7 @@ __all__ = [
     "HostMemory",
     "Limit",
     "ManagedMemory",
+    "MemorySummary",
     "OnFailure",
     "OutOfMemory",
     "PinnedMemory",
@@ -70,6 +73,7 @@ __all__ = [
     "devices",
     "empty",
     "get_resource",
+    "memory_summary",
     "numpy_allocator",
     "pinned_empty",
     "set_resource",

@@ -54,6 +54,7 @@ cdef class Backend:
     cdef int measure_free(self, size_t* nbytes) noexcept nogil
     cdef int allocate_async(self, uintptr_t pool, size_t nbytes, uintptr_t stream, uintptr_t* address) noexcept nogil
     cdef int free_async(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
+    cdef int set_release_threshold(self, uintptr_t pool, uint64_t nbytes) noexcept nogil
     cdef int pin(self, uintptr_t address, size_t nbytes) noexcept nogil
     cdef int unpin(self, uintptr_t address) noexcept nogil
     cdef Region locate(self, uintptr_t address) noexcept nogil

@@ -69,6 +69,10 @@ class Backend:
         """Return what `allocate_async` gave, once `stream` gets here."""
         return UNSUPPORTED
 
+    def set_release_threshold(self, pool: int, nbytes: int) -> int:
+        """Let a driver pool hold on to so much memory."""
+        return OK
+
     def pin(self, address: int, nbytes: int) -> int:
         """Make touched host pages reachable by the copy engines of every device of this kind."""
         return UNSUPPORTED

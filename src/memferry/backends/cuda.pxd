@@ -25,6 +25,7 @@ cdef struct Driver:
     int (*cuMemFree)(Word) noexcept nogil
     int (*cuMemAllocFromPoolAsync)(Word*, size_t, Word, Word) noexcept nogil
     int (*cuMemFreeAsync)(Word, Word) noexcept nogil
+    int (*cuMemPoolSetAttribute)(Word, int, void*) noexcept nogil
     int (*cuMemHostRegister)(Word, size_t, unsigned) noexcept nogil
     int (*cuMemHostUnregister)(Word) noexcept nogil
     int (*cuMemHostGetDevicePointer)(Word*, void*, unsigned) noexcept nogil
@@ -76,6 +77,7 @@ cdef class CudaBackend(Backend):
     cdef int measure_free(self, size_t* nbytes) noexcept nogil
     cdef int allocate_async(self, uintptr_t pool, size_t nbytes, uintptr_t stream, uintptr_t* address) noexcept nogil
     cdef int free_async(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
+    cdef int set_release_threshold(self, uintptr_t pool, uint64_t nbytes) noexcept nogil
     cdef int pin(self, uintptr_t address, size_t nbytes) noexcept nogil
     cdef int unpin(self, uintptr_t address) noexcept nogil
     cdef Region locate(self, uintptr_t address) noexcept nogil

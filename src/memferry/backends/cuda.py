@@ -20,6 +20,7 @@ ATTACH_GLOBAL = cython.declare(cython.int, 1)
 DEVICE_CPU = cython.declare(cython.int, -1)
 CAPTURE_MODE_RELAXED = cython.declare(cython.int, 2)
 SOURCE_ORDER_STREAM = cython.declare(cython.int, 1)
+POOL_RELEASE_THRESHOLD = cython.declare(cython.int, 4)
 MEMORY_TYPE_HOST = cython.declare(cython.uint, 1)
 MEMORY_TYPE_DEVICE = cython.declare(cython.uint, 2)
 ERROR_INVALID_CONTEXT = cython.declare(cython.int, 201)
@@ -52,6 +53,7 @@ def bind_driver() -> None:
     _bind(cython.address(driver.cuMemFree), find("cuMemFree"))
     _bind(cython.address(driver.cuMemAllocFromPoolAsync), find("cuMemAllocFromPoolAsync"))
     _bind(cython.address(driver.cuMemFreeAsync), find("cuMemFreeAsync"))
+    _bind(cython.address(driver.cuMemPoolSetAttribute), find("cuMemPoolSetAttribute"))
     _bind(cython.address(driver.cuMemHostRegister), find("cuMemHostRegister"))
     _bind(cython.address(driver.cuMemHostUnregister), find("cuMemHostUnregister"))
     _bind(cython.address(driver.cuMemHostGetDevicePointer), find("cuMemHostGetDevicePointer"))
@@ -191,6 +193,13 @@ class CudaBackend(Backend):
     def free_async(self, address: int, nbytes: int, stream: int) -> int:
         visit = self._enter()
         return _leave(visit, visit.status or driver.cuMemFreeAsync(address, stream))
+
+    def set_release_threshold(self, pool: int, nbytes: int) -> int:
+        visit = self._enter()
+        value = cython.address(nbytes)
+        return _leave(
+            visit, visit.status or driver.cuMemPoolSetAttribute(pool, POOL_RELEASE_THRESHOLD, value)
+        )
 
     def pin(self, address: int, nbytes: int) -> int:
         visit = self._enter()

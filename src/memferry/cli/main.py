@@ -127,6 +127,21 @@ def files(
 
 
 @bench.command()
+def sharing(
+    device: DeviceName = None,
+    only: Only = "",
+    seconds: Annotated[float, typer.Option(min=0, help="How long the threads allocate.")] = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Run PyTorch, CuPy, Numba and JAX on one GPU, with and without mf.share()."""
+    from memferry.cli.bench.sharing import cases
+
+    with _plain_errors():
+        place = mf.device(device)
+        run_cases(cases(place, seconds), place, only, as_json)
+
+
+@bench.command()
 def pooling(device: DeviceName = None, as_json: AsJson = False) -> None:
     """Time a small PyTorch training with no pools, and with each kind."""
     with _plain_errors():

@@ -19,7 +19,7 @@ from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory, import_extra
-from memferry.memory.resource import trim
+from memferry.memory.resource import notes_on_shortage, trim
 
 cnp.import_array()
 
@@ -131,7 +131,7 @@ class Torch(Framework):
             try:
                 tensor = self._torch.empty_strided(shape, steps, dtype=to_torch(dtype), device=place)
             except self._torch.OutOfMemoryError as error:
-                raise OutOfMemory(str(error)) from error
+                raise OutOfMemory(str(error) + notes_on_shortage(stream.device)) from error
         view = describe(tensor.data_ptr(), shape, strides, dtype, tensor)
         view.framework, view.device, view.stream = self, stream.device, stream
         view.fresh, view.slack_bytes = True, round_up(view.nbytes, self._size_step) - view.nbytes
