@@ -1,72 +1,25 @@
+import contextlib
 import os
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from parquet_support import are_equal, lists, numbers, written
+from parquet_mutations import ORIGINALS, PLAIN, RANDOM, check_mutations
+from parquet_support import numbers, read_like_pyarrow, written
 
 import memferry as mf
 from memferry.parquet.dataset import Dataset
 from memferry.parquet.reader import read_selection
 
-RANDOM = np.random.default_rng(0)
-PLAIN = {"use_dictionary": False, "compression": "none", "data_page_version": "1.0"}
-ORIGINALS = {
-    "dictionary": (numbers(RANDOM, pa.int64(), 90, "runs", 9), {**PLAIN, "use_dictionary": True}),
-    "snappy": (numbers(RANDOM, pa.int64(), 90, "some", 3), {**PLAIN, "compression": "snappy"}),
-    "zstd": (numbers(RANDOM, pa.int32(), 90, "some", 3), {"compression": "zstd", "data_page_version": "2.0"}),
-    "lists": (lists(RANDOM, pa.int8(), 30, "some", 3), {**PLAIN, "use_dictionary": True}),
-    "lists, V2": (lists(RANDOM, pa.bool_(), 30, "some"), {**PLAIN, "data_page_version": "2.0"}),
-    "deltas": (
-        pa.array(RANDOM.integers(0, 9, 150, np.int32)),
-        {**PLAIN, "column_encoding": "DELTA_BINARY_PACKED"},
-    ),
-    "split": (numbers(RANDOM, pa.float16(), 20, "some"), {**PLAIN, "column_encoding": "BYTE_STREAM_SPLIT"}),
-}
 
-
-def mutations(data, count, seed):
-    """Two in three hit the pages, and the others the footer."""
-    random = np.random.default_rng(seed)
-    pages_end = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
-    for index in range(count):
-        mutated = bytearray(data)
-        for _ in range(random.choice([1, 1, 3])):
-            at = random.integers(4, pages_end) if index % 3 else random.integers(pages_end, len(data))
-            mutated[at] = random.choice([mutated[at] ^ 1 << random.integers(8), random.integers(256), 255, 0])
-        yield bytes(mutated)
-
-
-def check_mutations(folder, name, count):
-    column, options = ORIGINALS[name]
-    path = written(
-        folder, {"a": column}, store_schema=False, write_statistics=False, row_group_size=100, **options
-    )
-    original, refused = pq.read_table(path), 0
-    for index, mutated in enumerate(mutations(path.read_bytes(), count, len(name))):
-        path.write_bytes(mutated)
-        try:
-            actual = mf.read_parquet(path).to_arrow()
-        except mf.FormatError as error:
-            assert str(path) in str(error)  # noqa: PT017 - either outcome is allowed
-            refused += 1
-            continue
-        try:
-            expected = pq.read_table(path)
-        except (OSError, ValueError, pa.ArrowException):
-            expected = original  # the damage was to something that does not bear on the values
-        assert are_equal(actual, expected), f"mutation {index}:\n{actual}\nis not\n{expected}"
-    assert 0 < refused < count
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_mutated_files_on_the_gpu(gpu, tmp_path, name):
+    check_mutations(tmp_path, name, 600)
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_a_mutated_file_is_refused_or_read_as_pyarrow_does_by_the_kernels(kernels, tmp_path, name):
-    check_mutations(tmp_path, name, int(os.environ.get("MUTATIONS", 600 if kernels.kind == "cuda" else 30)))
-
-
-@pytest.mark.parametrize("name", ORIGINALS)
-def test_a_mutated_file_is_refused_or_read_as_pyarrow_does_by_the_host(cpu, tmp_path, name):
+def test_mutated_files_on_the_host(cpu, tmp_path, name):
     check_mutations(tmp_path, name, 150)
 
 
@@ -115,13 +68,14 @@ def with_footer(path, change):
     return path
 
 
+@pytest.mark.parametrize("filters", [None, [("key", "=", 1)]])
 @pytest.mark.parametrize("value", [7, "text"])
-def test_rows_that_no_page_holds_take_no_memory(decoder, tmp_path, value):
-    path = written(tmp_path, {"a": [value] * 1234}, store_schema=False)
+def test_rows_that_no_page_holds_take_no_memory(decoder, tmp_path, value, filters):
+    path = written(tmp_path, {"a": [value] * 1234}, "key=1/t", store_schema=False)
     with_footer(path, lambda footer: footer.replace(b"\x16\xa4\x13", b"\x16\x80\x80\x80\x80\x20"))
     assert pq.read_metadata(path).row_group(0).column(0).num_values == 2**32
     with pytest.raises(mf.FormatError, match="claims 4,294,967,296 values, and its pages hold 1,234"):
-        mf.read_parquet(path)
+        mf.read_parquet(tmp_path, ["a"], filters=filters)
     assert mf.get_resource().stats().peak_bytes == 0
 
 
@@ -167,3 +121,45 @@ def test_a_file_that_is_replaced_during_the_read(decoder, tmp_path):
         read_selection(
             dataset, dataset.select(dataset.row_groups), dataset.fields(None), decoder.default_stream
         )
+
+
+def test_statistics_that_deny_the_nulls_are_not_believed(kernels, tmp_path):
+    path = written(tmp_path, {"a": [None] * 37 + [1]}, store_schema=False)
+    with_footer(path, lambda footer: footer.replace(b"\x16\x4a", b"\x16\x00"))
+    assert pq.read_metadata(path).row_group(0).column(0).statistics.null_count == 0
+    assert "statistics" in read_like_pyarrow(path).host_reasons["a"]
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [
+        (b"\x1c\x15\x04\x19", b"\x1c\x15\x02\x19"),
+        (b"\x08" + (7).to_bytes(8, "little"), b"\x01\x07"),
+        (b"\x19\x26\x00\x04", b"\x19\x36\x00\x04\x00"),
+        (b"\x29\x06\x19\x26", b"\x16\x00\x19\x06\x19\x26"),
+    ],
+    ids=["type", "bounds", "histogram", "string bytes"],
+)
+def test_a_filter_survives_damaged_statistics(cpu, tmp_path, sound, damaged):
+    path = written(tmp_path, {"a": [5, 7]}, store_schema=False)
+    assert sound in path.read_bytes()
+    with_footer(path, lambda footer: footer.replace(sound, damaged))
+    with contextlib.suppress(mf.FormatError):
+        assert mf.read_parquet(path, filters=[("a", ">", 5)]).to_arrow().to_pydict() == {"a": [7]}
+
+
+def test_a_page_that_claims_more_than_its_chunk_takes_no_memory(kernels, tmp_path):
+    path = written(
+        tmp_path,
+        {"a": np.zeros(1 << 18)},
+        **PLAIN | {"compression": "zstd"},
+        data_page_size=1 << 30,
+        max_rows_per_page=1 << 30,
+    )
+    data = bytearray(path.read_bytes())
+    assert data[10] == 2  # the last byte of the page's size
+    data[10] = 127
+    path.write_bytes(data)
+    with pytest.raises(mf.FormatError, match="row group 0"):
+        mf.read_parquet(path)
+    assert mf.get_resource(kind="pinned").stats().peak_bytes < 1 << 20

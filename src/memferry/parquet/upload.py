@@ -11,12 +11,11 @@ from memferry.arrays.frameworks.base import BYTE
 from memferry.errors import FormatError
 from memferry.parquet import results as limits
 from memferry.parquet.column import Column, storage_of
-from memferry.parquet.layout import dtype_of
+from memferry.parquet.layout import UNVIEWED, dtype_of
 from memferry.parquet.results import Results, part_of
 from memferry.transfer.api import copy
 
 _WIDER_BYTES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-_UNVIEWED_BYTES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def upload(bundles: Iterable[dict[str, Any]], results: Results) -> dict[str, Column]:
@@ -91,10 +90,8 @@ class _Gatherer:
             return pa.list_(kind.value_field.with_type(child.type), size), {"children": (child,)}
         if pa.types.is_nested(kind):
             return self._lists(chunks, kind)
-        if kind in _UNVIEWED_BYTES:
-            return self._strings(
-                [chunk.cast(_UNVIEWED_BYTES[kind]) for chunk in chunks], _UNVIEWED_BYTES[kind]
-            )
+        if kind.id in UNVIEWED:
+            return self._strings([chunk.cast(UNVIEWED[kind.id]) for chunk in chunks], UNVIEWED[kind.id])
         if kind.num_buffers == 3:
             return self._strings(chunks, kind)
         dtype = dtype_of(kind)
@@ -149,18 +146,30 @@ class _Gatherer:
         return pa.map_(child.type.field(0), child.type.field(1), kind.keys_sorted), parts
 
     def _dictionary(self, chunks: list[Any], kind: Any) -> tuple[Any, dict[str, Any]]:
-        chunked = pa.chunked_array(chunks or [pa.array([], kind)])
-        try:
-            chunks = chunked.unify_dictionaries().chunks
-        except pa.ArrowInvalid:  # together the chunks have more entries than the indices can number
-            kind = pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-            chunks = chunked.cast(kind).unify_dictionaries().chunks
+        chunks = _with_one_dictionary(chunks or [pa.array([], kind)])
+        kind = chunks[0].type
         dictionary = self.gather([chunks[0].dictionary], kind.value_type)
         _, parts = self._parts([chunk.indices for chunk in chunks], kind.index_type)
         return pa.dictionary(kind.index_type, dictionary.type, kind.ordered), {
             **parts,
             "dictionary": dictionary,
         }
+
+
+def _with_one_dictionary(chunks: list[Any]) -> list[Any]:
+    # Merging hashes every word of every chunk, and each chunk of a partition column has all partitions.
+    words, kind = chunks[0].dictionary, chunks[0].type
+    if all(chunk.dictionary.equals(words) for chunk in chunks[1:]):
+        return chunks
+    chunked = pa.chunked_array(chunks)
+    try:
+        return list(chunked.unify_dictionaries().chunks)
+    except (pa.ArrowInvalid, pa.ArrowCapacityError):  # too many words for the indices, or for their offsets
+        is_long = sum(chunk.dictionary.nbytes for chunk in chunks) >= limits.LARGEST_OFFSET
+        word_type = _WIDER_BYTES.get(kind.value_type, kind.value_type) if is_long else kind.value_type
+        return list(
+            chunked.cast(pa.dictionary(pa.int32(), word_type, kind.ordered)).unify_dictionaries().chunks
+        )
 
 
 def _validity(chunk: Any) -> Any:
