@@ -3,17 +3,10 @@ from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from memferry.backends.base cimport Backend, MemoryKind, Region
 from memferry.backends.cpu_queue cimport Queue
 
-cdef extern from "<search.h>" nogil:
-    ctypedef int (*Comparison)(const void*, const void*) noexcept nogil
-    void* tsearch(const void*, void**, Comparison)
-    void* tfind(const void*, void**, Comparison)
-    void* tdelete(const void*, void**, Comparison)
-
 cdef struct Mark:
     Queue* queue
     uint64_t ticket
 
-cdef int _compare(const void* left, const void* right) noexcept nogil
 cdef int _remember(Region region) noexcept nogil
 cdef Region _look_up(uintptr_t address, bint forget) noexcept nogil
 cdef bint _is_reachable(uintptr_t address, size_t nbytes) noexcept nogil

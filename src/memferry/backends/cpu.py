@@ -12,8 +12,9 @@ from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.backends import cpu_queue
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, NOT_READY, OK, PINNED, Region
-from cython.cimports.memferry.backends.cpu import Mark, tdelete, tfind, tsearch
+from cython.cimports.memferry.backends.cpu import Mark
 from cython.cimports.memferry.backends.cpu_queue import enqueue, has_reached
+from cython.cimports.memferry.backends.regions import add_region, find_region, remove_region
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.pages import map_pages, unmap_pages
 from cython.cimports.memferry.system.threads import back_off, now_ns
@@ -27,37 +28,27 @@ regions = cython.declare(cython.p_void)
 regions_mutex = cython.declare(native.pthread_mutex_t)
 
 
-def _compare(left: cython.p_void, right: cython.p_void) -> int:
-    """Regions that overlap are equal, so a one-byte region finds the one around it."""
-    a = cython.cast(cython.pointer[Region], left)
-    b = cython.cast(cython.pointer[Region], right)
-    if a.start + a.nbytes <= b.start:
-        return -1
-    return 1 if b.start + b.nbytes <= a.start else 0
-
-
 def _remember(region: Region) -> int:
     entry = cython.cast(cython.pointer[Region], malloc(cython.sizeof(Region)))
     if not entry:
         return NO_MEMORY
     entry[0] = region
     native.lock(cython.address(regions_mutex))
-    node = tsearch(entry, cython.address(regions), _compare)
+    added = add_region(cython.address(regions), entry)
     native.unlock(cython.address(regions_mutex))
-    if not node:
+    if not added:
         free(entry)
-    return OK if node else NO_MEMORY
+    return OK if added else NO_MEMORY
 
 
 def _look_up(address: int, forget: bool) -> Region:
     region = cython.declare(Region, Region(HOST, address, 1, -1))
     native.lock(cython.address(regions_mutex))
-    node = tfind(cython.address(region), cython.address(regions), _compare)
-    if node:
-        entry = cython.cast(cython.pointer[cython.pointer[Region]], node)[0]
+    entry = find_region(cython.address(regions), address)
+    if entry:
         region = entry[0]
         if forget:
-            tdelete(entry, cython.address(regions), _compare)
+            remove_region(cython.address(regions), entry)
             free(entry)
     native.unlock(cython.address(regions_mutex))
     return region
