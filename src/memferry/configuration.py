@@ -18,6 +18,7 @@ NAMES = (
     "threads",
     "cpu_devices",
     "cpu_capacity",
+    "vulkan_staging",
     "parquet_scratch",
 )
 
@@ -31,6 +32,7 @@ def configure(*, device: Any = None, **options: Any) -> None:
     * `trace`: a file in which the resources in force record what they do.
     * `threads`: how many lanes copy between pageable and pinned memory.
     * `cpu_devices`, `cpu_capacity`: how many CPU devices there are, and the size of each one's memory.
+    * `vulkan_staging`: "imported" or "mapped" staging memory, for Vulkan devices that have not started.
     * `parquet_scratch`: the most device memory that `read_parquet` takes beyond its result.
 
     With `device`, the pool settings are for that device alone. A change of pools replaces the resources
@@ -58,6 +60,7 @@ def configure(*, device: Any = None, **options: Any) -> None:
 def _take_up(options: dict[str, Any], place: Device | None) -> None:
     discovery.follow_settings()
     settings.count_setting("cpu_devices")
+    settings.choice_setting("vulkan_staging")
     for name in ("cpu_capacity", "parquet_scratch"):
         parse_size(settings.setting(name) or 0, 0)
     if settings.setting("default_device") is not None:

@@ -41,7 +41,12 @@ cdef class Backend:
     cdef readonly int ordinal
     cdef readonly str model
     cdef readonly size_t total_bytes
+    cdef readonly size_t largest_bytes
+    cdef readonly size_t most_allocations
     cdef readonly bint host_visible
+    cdef readonly bint integrated
+    cdef readonly bint opaque
+    cdef readonly bint maps_staging
     cdef StreamRef quiet
     cdef StreamRef gathering
     cdef StreamRef fencing
@@ -56,6 +61,7 @@ cdef class Backend:
     cdef int free_async(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int pin(self, uintptr_t address, size_t nbytes) noexcept nogil
     cdef int unpin(self, uintptr_t address) noexcept nogil
+    cdef int map_staging(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef Region locate(self, uintptr_t address) noexcept nogil
 
     cdef int create_stream(self, uintptr_t* stream) noexcept nogil
@@ -64,6 +70,7 @@ cdef class Backend:
     cdef int query_stream(self, uintptr_t stream) noexcept nogil
     cdef int synchronize(self, uintptr_t stream) noexcept nogil
     cdef bint is_capturing(self, uintptr_t stream) noexcept nogil
+    cdef void poll(self) noexcept nogil
 
     cdef int copy(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int copy_many(self, uintptr_t* dsts, uintptr_t* srcs, size_t* sizes, size_t count, uintptr_t stream) noexcept nogil

@@ -36,7 +36,12 @@ class Backend:
     ordinal: int
     model: str
     total_bytes: int
+    largest_bytes: int  # of one allocation, or 0 if only the memory's size limits it
+    most_allocations: int  # or 0 if the driver does not count them
     host_visible: bool  # the CPU may read and write device memory
+    integrated: bool  # a GPU whose memory is taken from the CPU's
+    opaque: bool  # its addresses mean nothing to other libraries or devices
+    maps_staging: bool  # staging rings come from `map_staging` rather than through `pin`
     quiet: StreamRef  # never waits for another stream
     gathering: StreamRef  # waits for the several streams that used one block
     fencing: StreamRef  # waits for every stream; see `fence`
@@ -70,11 +75,21 @@ class Backend:
         return UNSUPPORTED
 
     def pin(self, address: int, nbytes: int) -> int:
-        """Make touched host pages reachable by the copy engines of every device of this kind."""
+        """Make touched host pages reachable by the copy engines of every device of this kind.
+
+        A back end that cannot may leave them pageable, which `locate` then shows, if it has `map_staging`.
+        """
         return UNSUPPORTED
 
     def unpin(self, address: int) -> int:
         """Undo `pin`."""
+        return UNSUPPORTED
+
+    def map_staging(self, nbytes: int, address: cython.pointer) -> int:
+        """Pinned memory of the driver's own, returned with `free`.
+
+        The CPU must keep 256 bytes away from what a queued copy writes there.
+        """
         return UNSUPPORTED
 
     def locate(self, address: int) -> Region:
@@ -104,6 +119,9 @@ class Backend:
     def is_capturing(self, stream: int) -> bool:
         """Whether touching the stream would add to, or break, a graph capture."""
         return False
+
+    def poll(self) -> None:
+        """A thread that watches flags offers its time, for a back end that raises them from the host."""
 
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> int:
         """Queue a copy. Each end lies within one pinned or device region."""

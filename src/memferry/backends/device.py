@@ -71,6 +71,11 @@ class Device:
         return nbytes
 
     @property
+    def integrated(self) -> bool:
+        """Whether this is a Vulkan device whose memory is taken from the CPU's."""
+        return self.started().integrated
+
+    @property
     def default_stream(self) -> Stream:
         """The stream that is used when none is named. On CUDA, the legacy default stream."""
         return self.default()
@@ -166,6 +171,11 @@ class Device:
                 f"a stream is memferry's, PyTorch's, CuPy's or has __cuda_stream__, not {stream!r}"
             )
         return self.borrow(handle, stream, _outlives_calls(stream, handle))
+
+
+def backend_of(device: Device) -> Any:
+    """The back end, for interpreted modules that know its kind. This starts the device."""
+    return cython.cast(Device, device).started()
 
 
 def _outlives_calls(stream: Any, handle: int) -> bool:

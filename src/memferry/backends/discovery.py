@@ -12,7 +12,7 @@ import cython
 from memferry.backends.base import Backend
 from memferry.backends.cpu import CpuBackend
 from memferry.backends.device import Device
-from memferry.errors import DeviceError, report_slow_path
+from memferry.errors import DeviceError, Error, import_extra, report_slow_path
 from memferry.settings import count_setting, setting
 from memferry.sizes import parse_size
 from memferry.system.lanes import size_lanes
@@ -20,18 +20,20 @@ from memferry.system.limits import memory_bytes
 
 _discovering = threading.RLock()
 _cpu_devices: list[Device] = []
-_started: dict[str, list[Any]] = {"cpu": [], "cuda": []}
+_vulkan_devices: list[Device] = []  # those that were found, then those that were adopted
+_released: set[Device] = set()
+_started: dict[str, list[Any]] = {"cpu": [], "cuda": [], "vulkan": []}
 _named = cython.declare(dict, {})
 _choose_default: Callable[[], Device] | None = None
 
 
 def devices() -> list[Device]:
-    """Every device: the CUDA ones, then the CPU ones."""
-    return [*cuda_survey()[0], *_cpus()]
+    """Every device: the CUDA ones, then the Vulkan ones, then the CPU ones."""
+    return [*cuda_survey()[0], *[each for each in vulkan_survey()[0] if each not in _released], *_cpus()]
 
 
 def device(name: Any = None) -> Device:
-    """The device with a name such as "cuda:0" or "cpu", a CUDA index or a `torch.device`.
+    """The device with a name such as "cuda:0", "vulkan:0" or "cpu", a CUDA index or a `torch.device`.
 
     By default: the configured device, else the current CUDA device, else cpu:0. Raises `DeviceError`,
     with the reason, if there is no such device.
@@ -45,11 +47,13 @@ def device(name: Any = None) -> Device:
         if known is not None:
             return known
     kind, index = _parse(name)
-    candidates = _cpus() if kind == "cpu" else cuda_survey()[0]
+    candidates, reason = (
+        (_cpus(), "") if kind == "cpu" else cuda_survey() if kind == "cuda" else vulkan_survey()
+    )
     if index is None and kind == "cuda" and candidates:
         return _current_cuda()
     if not 0 <= (index or 0) < len(candidates):
-        cause = "" if candidates else f" ({cuda_survey()[1]})"
+        cause = "" if candidates else f" ({reason})"
         raise DeviceError(f"there is no device {name!r}{cause}; {_choices()}")
     found = candidates[index or 0]
     if type(name) is str or type(name) is int:
@@ -70,7 +74,7 @@ def _parse(name: Any) -> tuple[str, int | None]:
     if type(name).__module__.startswith("cupy") and hasattr(name, "id"):
         return "cuda", name.id
     if isinstance(name, str) or type(name).__module__ == "torch":
-        match = re.fullmatch(r"(cuda|cpu)(?::(\d+))?", str(name).strip().lower())
+        match = re.fullmatch(r"(cuda|vulkan|cpu)(?::(\d+))?", str(name).strip().lower())
         if match is None:
             raise DeviceError(f"there is no device {name!r}; {_choices()}")
         return match[1], None if match[2] is None else int(match[2])
@@ -141,10 +145,69 @@ def _survey_once() -> tuple[list[Device], str]:
     return found, "" if found else "the NVIDIA driver shows no GPU"
 
 
+def vulkan_survey() -> tuple[list[Device], str]:
+    """The Vulkan devices, and the reason if none was found."""
+    with _discovering:
+        return _vulkan_devices, _survey_vulkan_once()
+
+
+def require_vulkan() -> None:
+    """Load the binding, which loads Vulkan's loader but no driver."""
+    try:
+        import_extra("vulkan")
+    except OSError as error:
+        raise DeviceError("the Vulkan loader, libvulkan.so.1, is not installed") from error
+
+
+@cache
+def _survey_vulkan_once() -> str:
+    try:
+        require_vulkan()
+    except (ImportError, DeviceError) as error:
+        return str(error)
+    # Loading the back end before the driver starts lets it notice every later fork.
+    from memferry.backends.vulkan import backend, context, instance  # noqa: F401
+
+    try:
+        adapters = instance.find_adapters()
+    except Error as error:
+        return str(error)
+    for adapter in adapters:
+        _add_vulkan(adapter.model, partial(context.create_context, adapter))
+    return ""
+
+
+def _add_vulkan(model: str, open_context: Callable[[], Any]) -> Device:
+    from memferry.backends.vulkan.backend import VulkanBackend
+
+    index = len(_vulkan_devices)
+    start = partial(_start, "vulkan", partial(VulkanBackend, open_context), index)
+    _vulkan_devices.append(Device("vulkan", index, model, start))
+    return _vulkan_devices[index]
+
+
+def adopt_vulkan(context: Any) -> Device:
+    """A further Vulkan device, over a VkDevice of the user's."""
+    with _discovering:
+        vulkan_survey()
+        return _add_vulkan(context.adapter.model, lambda: context)
+
+
+def forget_vulkan(released: Device) -> None:
+    """Stop listing an adopted device. Its name is not given to another."""
+    _released.add(released)
+
+
 def started_devices() -> list[Device]:
     """The devices that memferry has used. This starts no driver."""
-    return [_cpu_devices[cpu.ordinal] for cpu in _started["cpu"]] + [
-        device(gpu.ordinal) for gpu in _started["cuda"]
+    return [
+        *[_cpu_devices[cpu.ordinal] for cpu in _started["cpu"]],
+        *[device(gpu.ordinal) for gpu in _started["cuda"]],
+        *[
+            _vulkan_devices[gpu.ordinal]
+            for gpu in _started["vulkan"]
+            if _vulkan_devices[gpu.ordinal] not in _released
+        ],
     ]
 
 
