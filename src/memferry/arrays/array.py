@@ -110,6 +110,8 @@ class Array:
         return np.array(self.view.as_numpy(), dtype=dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if self.view.buffer.resource.backend.opaque:
+            raise BufferError(f"DLPack cannot describe memory of {self.device}; see mf.vulkan.export()")
         return (CPU, 0) if self.device.kind == "cpu" else (CUDA, self.device.index)
 
     def __dlpack__(

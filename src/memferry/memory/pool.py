@@ -82,6 +82,12 @@ class Pool(Resource):
         # Larger requests get slabs of their own. Device slabs are cheap to trade, so there they are finer.
         self._large_bytes = 2 * MiB if self.memory_kind == DEVICE else 32 * MiB
         self._shared_slab_bytes = 8 * MiB if self.memory_kind == DEVICE else 64 * MiB
+        if self.memory_kind == DEVICE and self.backend.most_allocations:
+            # Enough sharing that the device's memory runs out before its allocations do.
+            self._large_bytes = max(
+                self._large_bytes, 2 * self.backend.total_bytes // self.backend.most_allocations
+            )
+            self._shared_slab_bytes = max(64 * MiB, self._large_bytes)
         initial = self.size_of(initial_bytes)
         if initial > self._max_bytes:
             raise ValueError(f"initial_bytes ({initial:,}) is more than max_bytes ({self._max_bytes:,})")

@@ -56,7 +56,7 @@ class Recipe:
             raise ValueError(f"{self.kind}_pool ({variable(f'{self.kind}_pool')}): {error}") from None
 
     def _build(self, device: Device | None) -> Resource:
-        options = _default_limits(self.kind) | self.options
+        options = _default_limits(self.kind, device) | self.options
         if self.pool_type in ("driver", "none"):
             options.pop("max_idle_bytes")
             max_bytes = options.pop("max_bytes", None)
@@ -77,11 +77,13 @@ class Recipe:
         return PinnedMemory(device) if self.kind == "pinned" else HostMemory()
 
 
-def _default_limits(kind: str) -> dict[str, Any]:
+def _default_limits(kind: str, device: Device | None) -> dict[str, Any]:
+    # What an integrated GPU keeps idle is taken from the CPU.
+    is_frugal = device is not None and device.integrated
     if kind == "device":
-        return {"max_idle_bytes": 256 * MiB}
+        return {"max_idle_bytes": (64 if is_frugal else 256) * MiB}
     share_bytes = memory_bytes() // local_ranks()
-    return {"max_idle_bytes": share_bytes // 8} | (
+    return {"max_idle_bytes": 64 * MiB if is_frugal else share_bytes // 8} | (
         {"max_bytes": share_bytes // 4} if kind == "pinned" else {}
     )
 

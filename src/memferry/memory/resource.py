@@ -295,6 +295,8 @@ class Resource(Allocator):
         cap_bytes = min([cap for cap in caps if cap is not None], default=None)
         if at_cap and cap_bytes is not None:
             limit = f"its cap is {format_size(cap_bytes)}. Close some buffers or raise max_bytes"
+        elif self.memory_kind == DEVICE and 0 < self.backend.largest_bytes < nbytes:
+            limit = f"the device's largest allocation is {self.backend.largest_bytes:,} bytes. Split the data"
         elif self.memory_kind == DEVICE:
             free, total = format_size(self.device.free_bytes), format_size(self.device.total_bytes)
             limit = f"the device has {free} free of {total}. Close some buffers"

@@ -14,6 +14,8 @@ def device_array(column: Any, options: dict[str, Any]) -> Any:
     """A capsule that keeps a column's memory. The data is complete, so it carries no event."""
     if unknown := [name for name, value in options.items() if value is not None]:
         raise NotImplementedError(f"unsupported keyword arguments: {unknown}")
+    if column.device.kind == "vulkan":
+        raise BufferError(f"Arrow cannot describe memory of {column.device}; see mf.vulkan.export()")
     exported = cython.cast(cython.pointer[ArrowDeviceArray], _zeroed(1, cython.sizeof(ArrowDeviceArray)))
     capsule = PyCapsule_New(exported, "arrow_device_array", _destroy_capsule)
     # Arrow numbers these two kinds of device as DLPack does.

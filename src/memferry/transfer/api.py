@@ -31,11 +31,13 @@ def to_device(
     current stream of the result's framework). With `wait=False` this returns a `Transfer` at once.
 
     `framework` is "torch", "cupy", "jax" or, on a CPU device, "numpy". Left out, a tensor gives a tensor
-    and anything else an `Array`.
+    and anything else an `Array`. A Vulkan device holds `Array`s only.
     """
     place = discovery.device_for(device, stream)
     named = cython.declare(Stream, None if stream is None else place.as_stream(stream))
     chosen = lookup.by_name(framework)
+    if chosen is None and place.started().opaque:
+        chosen = lookup.own_arrays
     sources: list[View] = []
     skeleton = trees.flatten(data, sources)
     plan = new_plan(named, wait)

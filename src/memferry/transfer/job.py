@@ -357,6 +357,7 @@ class Job(Task):
         progress = self._submitted + self._moved
         helped = cython.declare(cython.bint, False)
         if not self.finished:
+            self.backend.poll()
             status = self._step(goal)
             if (
                 status == NOT_READY

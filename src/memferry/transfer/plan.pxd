@@ -35,6 +35,7 @@ cdef class Plan:
     cdef View _as_host(self, View view)
     cdef View rearranged(self, View src, tuple strides)
     cdef View _fetched(self, View src)
+    cdef View _on_host(self, View src)
     cdef int _add_scattered(self, View dst, View src) except -1
     cdef int _add_packed(self, View dst, View src, tuple strides) except -1
     cdef int run(self) except -1
@@ -44,6 +45,7 @@ cdef class Plan:
     cdef int _assign(self, View dst, View packed) except -1
 
 
+cdef bint _are_strangers(Device first, Device second) except -1
 cdef View _run_of(View view, tuple shape, list inner, list outer, tuple index)
 cdef Stream _stream_of_pinned(View view)
 cdef Plan new_plan(object stream, bint blocking)

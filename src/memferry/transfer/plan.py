@@ -75,11 +75,16 @@ class Plan:
             return self._add_read(dst, src)
         if dst.file is not None:
             return self._add_write(dst, src)
-        if src.device is not None and dst.device is not None and src.device.kind != dst.device.kind:
-            if src.device.started().host_visible:
+        if src.device is not None and dst.device is not None and _are_strangers(src.device, dst.device):
+            origin, target = src.device.started(), dst.device.started()
+            if origin.host_visible:
                 src = self._as_host(src)
-            else:
+            elif target.host_visible:
                 dst = self._as_host(dst)
+            else:
+                report_slow_path("a copy between GPUs that cannot reach each other goes through the host")
+                self.named_stream(src.device if target.opaque else dst.device)  # another library's is CUDA's
+                src = self._on_host(src)
         if dst.device is not None and not dst.dense:
             return self._add_scattered(dst, src)
         if src.device is not None and dst.device is None and not src.dense:
@@ -221,9 +226,13 @@ class Plan:
 
     def _fetched(self, src: View) -> View:
         report_slow_path("an array of neither PyTorch nor CuPy is rearranged through the host, blocking")
+        return self._on_host(src)
+
+    def _on_host(self, src: View) -> View:
         extent = src.part(src.low, (src.high - src.low,), None, BYTE)
         landed = lookup.own_arrays.allocate_host(extent.shape, extent.strides, BYTE, current(None, HOST))
         plan = new_plan(self._stream, True)
+        plan._named = self._named
         plan.add(landed, extent)
         plan.run()
         return landed.part(landed.address + (src.address - src.low), src.shape, src.strides, src.dtype)
@@ -325,6 +334,11 @@ class Plan:
         route.before = new_precedence()
         route.before.add_stream(dst.stream)
         return self._start(route)
+
+
+def _are_strangers(first: Device, second: Device) -> bool:
+    """Whether neither can copy from the other's memory."""
+    return first is not second and (first.kind != second.kind or first.started().opaque)
 
 
 def _run_of(

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from memferry.backends.base cimport Backend
+from memferry.backends.base cimport Backend, StreamRef
 from memferry.backends.device cimport Device
 from memferry.memory.pool cimport Pool, Slab
 from memferry.memory.allocator cimport Block
@@ -17,6 +17,11 @@ cdef struct Reservation:
     void* pool
     uintptr_t event    # once retired: behind the last copy from the block
     Reservation* next
+
+
+cdef class _RingMemory(PinnedMemory):
+    cdef int obtain(self, Block* block, StreamRef* stream) noexcept nogil
+    cdef void surrender(self, Block* block, StreamRef* stream) noexcept nogil
 
 
 @cython.final

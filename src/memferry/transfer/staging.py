@@ -4,7 +4,7 @@ import os
 
 import cython
 from cython.cimports.libc.stdlib import free, malloc
-from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, NOT_READY, OK
+from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, NOT_READY, OK, PINNED
 from cython.cimports.memferry.memory.allocator import Block
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer.staging import Reservation
@@ -18,9 +18,30 @@ from memferry.sizes import KiB, MiB
 _by_device = cython.declare(dict, {})
 
 
+@cython.no_gc_clear
+@cython.cclass
+class _RingMemory(PinnedMemory):
+    """Our own pages where the device can reach them, else memory that its driver maps."""
+
+    def obtain(self, block: cython.pointer, stream: cython.pointer) -> int:
+        if not self.backend.maps_staging:
+            status = PinnedMemory.obtain(self, block, stream)
+            if status or self.backend.locate(block.address).kind == PINNED:
+                return status
+            PinnedMemory.surrender(self, block, stream)
+        block.token = cython.cast(cython.p_void, self)  # marks it as the driver's
+        return self.backend.map_staging(block.nbytes, cython.address(block.address))
+
+    def surrender(self, block: cython.pointer, stream: cython.pointer) -> None:
+        if block.token:
+            self.backend.free(block.address, block.nbytes)
+        else:
+            PinnedMemory.surrender(self, block, stream)
+
+
 def _fixed_pool(device: Device, slab_bytes: int, slabs: int) -> Pool:
     """Slabs of one size never have to be unpinned to make room, which would wait for the device."""
-    source = cython.declare(PinnedMemory, PinnedMemory(device))
+    source = cython.declare(PinnedMemory, _RingMemory(device))
     source.inherited = False
     pool = cython.declare(Pool, Pool(source, max_bytes=slab_bytes * slabs))
     pool.slab_bytes = slab_bytes

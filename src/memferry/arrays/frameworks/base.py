@@ -105,6 +105,11 @@ def _allocate(
     return view
 
 
+def refuse_opaque(name: str, device: Device | None) -> None:
+    if device is not None and cython.cast(Device, device).started().opaque:
+        raise ValueError(f"framework={name!r} has no arrays on {device}; leave it out to get an mf.Array")
+
+
 def numpy_of(view: View) -> Any:
     return numpy_over(view.address, view.shape, view.strides, view.dtype, view.keeper)
 

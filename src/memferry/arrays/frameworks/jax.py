@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from memferry.arrays import dlpack
-from memferry.arrays.frameworks.base import Framework
+from memferry.arrays.frameworks.base import Framework, refuse_opaque
 from memferry.arrays.frameworks.protocols import read_dlpack
 from memferry.arrays.view import View, of_numpy, row_major_strides
 from memferry.backends.device import Device
@@ -35,6 +35,7 @@ class Jax(Framework):
         return row_major_strides(source.shape, source.itemsize)
 
     def check(self, dtype: Any, device: Device | None) -> int:
+        refuse_opaque("jax", device)
         if not dlpack.code_of(dtype):
             raise TypeError(f"JAX cannot take arrays of dtype {dtype} without a copy")
         if (narrow := self._jax.dtypes.canonicalize_dtype(dtype)) != dtype:

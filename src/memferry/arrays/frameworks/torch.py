@@ -15,7 +15,7 @@ from cython.cimports.memferry.backends import discovery
 from cython.cimports.memferry.system.native import round_up
 
 from memferry.arrays.dtypes import from_torch, to_torch
-from memferry.arrays.frameworks.base import Framework
+from memferry.arrays.frameworks.base import Framework, refuse_opaque
 from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory, import_extra
@@ -92,7 +92,7 @@ class Torch(Framework):
         return view
 
     def current_stream(self, device: Device) -> Stream:
-        if device.started().host_visible or self._raw_stream is None:
+        if device.started().host_visible or device.started().opaque or self._raw_stream is None:
             return device.default()
         handle = self._raw_stream(device.index)
         if not handle:
@@ -112,6 +112,7 @@ class Torch(Framework):
         return stream.backend.host_visible or stream.ref.id == self.current_stream(stream.device).ref.id
 
     def allocating_on(self, stream: Stream) -> AbstractContextManager[Any] | None:
+        refuse_opaque("torch", stream.device)
         return None if stream.backend.host_visible else self._torch.cuda.stream(self._their_stream(stream))
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, stream: Stream) -> View:
@@ -119,6 +120,7 @@ class Torch(Framework):
             return Framework.allocate(self, shape, strides, dtype, stream)
         place = self._places.get(stream.device)
         if place is None:
+            refuse_opaque("torch", stream.device)
             place = self._places[stream.device] = self._torch.device(stream.device.name)
             # PyTorch's own allocator rounds every size up to this.
             self._size_step = 512 if self._torch.cuda.get_allocator_backend() == "native" else 1
