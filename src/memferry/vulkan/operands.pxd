@@ -1,0 +1,8 @@
+from memferry.arrays.view cimport View
+from memferry.backends.device cimport Stream
+from memferry.transfer.route cimport Precedence
+
+
+cdef class Operands:
+    cdef list _views
+    cdef readonly Stream stream
