@@ -14,6 +14,7 @@ from memferry.cli.bench import alloc as alloc_cases
 from memferry.cli.bench import pooling as pooling_cases
 from memferry.cli.bench import priming as priming_cases
 from memferry.cli.bench import transfers as transfer_cases
+from memferry.cli.bench import vulkan as vulkan_cases
 from memferry.cli.bench.measure import Case
 from memferry.cli.bench.report import run_cases
 from memferry.errors import import_extra
@@ -26,7 +27,7 @@ bench = typer.Typer(help="Time memferry beside the libraries that are installed.
 app.add_typer(bench, name="bench")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-DeviceName = Annotated[str | None, typer.Option("--device", help="Such as cuda:0 or cpu:0.")]
+DeviceName = Annotated[str | None, typer.Option("--device", help="Such as cuda:0, vulkan:0 or cpu:0.")]
 Largest = Annotated[str, typer.Option(help="The size of the largest array. The targets are for 1GiB.")]
 Only = Annotated[str, typer.Option(help="Run only the cases whose name contains this.")]
 
@@ -85,7 +86,12 @@ def transfers(
     device: DeviceName = None, largest: Largest = "1GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
     """Time uploads and downloads, alone and beside other work."""
-    _run_sized(transfer_cases.cases, device, largest, only, as_json)
+    _run_sized(_transfer_cases, device, largest, only, as_json)
+
+
+def _transfer_cases(device: mf.Device, largest_bytes: int) -> Mapping[str, Case]:
+    cases = vulkan_cases.cases if device.kind == "vulkan" else transfer_cases.cases
+    return cases(device, largest_bytes)
 
 
 @bench.command()

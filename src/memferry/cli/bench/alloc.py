@@ -87,7 +87,7 @@ def _by_address(resource: Any) -> Player:
 
 
 def _peers(device: mf.Device, kind: str) -> dict[str, Player]:
-    if device.kind == "cpu":
+    if device.kind != "cuda":
         return {"NumPy": _dropping(partial(np.empty, dtype=np.uint8))}
     peers = {}
     if cupy := gpu_cupy(device):
@@ -123,7 +123,7 @@ def _check_blocks(resource: mf.Resource, script: Script) -> None:
 
 def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
     resource, peers = mf.get_resource(device, kind), _peers(device, kind)
-    on_gpu = device.kind != "cpu"
+    on_gpu = device.kind == "cuda"
     crowd_size = min(1_000_000, largest_bytes // KiB)
 
     def with_address(nbytes: int) -> object:

@@ -22,7 +22,8 @@ TUNED = ", tuned"
 def torch_on(device: mf.Device) -> Any:
     """PyTorch, if it can use `device`."""
     torch = installed("torch")
-    return torch if torch and (device.kind == "cpu" or torch.cuda.is_available()) else None
+    is_usable = torch and (device.kind == "cpu" or (device.kind == "cuda" and torch.cuda.is_available()))
+    return torch if is_usable else None
 
 
 def torch_name(device: mf.Device) -> str:

@@ -36,7 +36,7 @@ class Row:
     CAPTION: ClassVar[str] = "A ratio above 1 is in memferry's favour."
 
     case: str
-    unit: Literal["s", "B", "/s"]
+    unit: Literal["s", "B", "/s", ""]
     ours: float
     against: str
     theirs: float
@@ -68,8 +68,8 @@ Case = Callable[[], Iterable[Result]]
 def figure(value: float, unit: str) -> str:
     if unit == "B":
         return format_size(int(value))
-    if unit == "/s":
-        return f"{value:,.0f}/s"
+    if unit in ("/s", ""):
+        return f"{value:,.0f}{unit}"
     scale, name = next(
         (step for step in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if value >= step[0]), (1e-9, "ns")
     )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class Peer:
 def find_peers(device: mf.Device) -> dict[str, Peer]:
     if device.kind == "cpu":
         return {"NumPy": Peer(np.copy, np.copy)}
+    if device.kind == "vulkan":
+        return _wgpu_peers(device)
     peers = {}
     if torch := gpu_torch(device):
         peers["PyTorch"] = Peer(lambda array: torch.from_numpy(array).cuda(), torch.Tensor.cpu)
@@ -35,6 +37,32 @@ def find_peers(device: mf.Device) -> dict[str, Peer]:
     return peers
 
 
+def _wgpu_peers(device: mf.Device) -> dict[str, Peer]:
+    wgpu = installed("wgpu")
+    for adapter in wgpu.gpu.enumerate_adapters_sync() if wgpu else ():
+        if (adapter.info["backend_type"], adapter.info["device"]) == ("Vulkan", device.model):
+            return {"wgpu": _wgpu_peer(wgpu, adapter.request_device_sync())}
+    return {}
+
+
+def _wgpu_peer(wgpu: Any, gpu: Any) -> Peer:
+    """At its quickest: it writes to a buffer that it has already, and waits with no thread in between."""
+    usage = wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.STORAGE
+    buffer_of = lru_cache(maxsize=1)(lambda nbytes: gpu.create_buffer(size=nbytes, usage=usage))
+
+    def upload(array: Any) -> Any:
+        buffer = buffer_of(array.nbytes)
+        gpu.queue.write_buffer(buffer, 0, array)
+        gpu.queue.submit([])
+        return buffer
+
+    return Peer(
+        upload,
+        lambda buffer: np.frombuffer(gpu.queue.read_buffer(buffer), np.uint8),
+        lambda _: gpu._poll_wait(),
+    )
+
+
 def cuda_driver(device: mf.Device) -> Any:
     """NVIDIA's bindings, with the device's context made current."""
     from cuda.bindings import driver
@@ -45,7 +73,7 @@ def cuda_driver(device: mf.Device) -> Any:
 
 def default_stream_waiter(device: mf.Device) -> Callable[[], object]:
     """The cheapest way to wait for the default stream."""
-    if device.kind == "cpu":
+    if device.kind != "cuda":
         return device.default_stream.synchronize
     driver = cuda_driver(device)
     return partial(driver.cuStreamSynchronize, driver.CUstream(0))
