@@ -82,6 +82,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "vulkan":
+        return importlib.import_module("memferry.vulkan")
     if name not in _LATE_MODULES:
         raise AttributeError(f"module 'memferry' has no attribute {name!r}")
     return globals().setdefault(name, getattr(importlib.import_module(_LATE_MODULES[name]), name))
