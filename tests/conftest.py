@@ -9,9 +9,11 @@ os.environ["MEMFERRY_CPU_DEVICES"] = "3"
 
 import hypothesis
 import pytest
+import vulkan_support
 from support import eventually
 
 import memferry as mf
+from memferry.backends.discovery import vulkan_survey
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,7 +24,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-GPUS = [device.name for device in mf.devices() if device.kind != "cpu"][:1]
+vulkan_support.turn_validation_on()
+
+GPUS = [device.name for device in mf.devices() if device.kind == "cuda"][:1]
+VULKAN = [device.name for device in mf.devices() if device.kind == "vulkan"][:1]
 
 
 def _start_interpreter():
@@ -46,11 +51,17 @@ if not GPUS and importlib.util.find_spec("triton"):
     _start_interpreter()
 
 
+def pytest_configure(config):
+    if vulkan_support.IS_REQUIRED and not VULKAN:
+        raise pytest.UsageError(f"the Vulkan tests are required, but {vulkan_survey()[1]}")
+    config.pluginmanager.register(vulkan_support)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks through all of PyTorch and JAX
 
 
-@pytest.fixture(params=["cpu:0", *GPUS])
+@pytest.fixture(params=["cpu:0", *GPUS, *VULKAN])
 def device(request):
     """Each back end in turn, as the default device, on fresh pools that must end up empty and sound."""
     yield from _isolated(mf.device(request.param))
@@ -66,6 +77,13 @@ def gpu():
     if not GPUS:
         pytest.skip("needs a GPU")
     yield from _isolated(mf.device(GPUS[0]))
+
+
+@pytest.fixture
+def vulkan():
+    if not VULKAN:
+        pytest.skip(vulkan_survey()[1])
+    yield from _isolated(mf.device(VULKAN[0]))
 
 
 @pytest.fixture

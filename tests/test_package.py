@@ -11,7 +11,7 @@ def test_importing_touches_no_driver_and_starts_no_thread():
         import os, sys, numpy
         threads = len(os.listdir("/proc/self/task"))
         import memferry
-        heavy = {"cuda", "torch", "cupy", "jax", "ml_dtypes", "typer", "rich", "asyncio", "logging"}
+        heavy = {"cuda", "vulkan", "torch", "cupy", "jax", "ml_dtypes", "typer", "rich", "asyncio", "logging"}
         print(heavy & set(sys.modules), len(os.listdir("/proc/self/task")) - threads)
     """)
     assert printed == "set() 0"

@@ -18,11 +18,13 @@ def test_a_device_survives_pickling(device):
     assert pickle.loads(pickle.dumps(device)) is device
 
 
-def test_the_default_is_a_gpu_if_there_is_one():
-    assert mf.device() is mf.devices()[0]
+def test_the_default_is_a_cuda_device_if_there_is_one():
+    assert mf.device() is next(device for device in mf.devices() if device.kind != "vulkan")
 
 
-@pytest.mark.parametrize("name", ["tpu", "cuda:99", "cpu:99", "cuda:-1", "", 99, -1, torch.device("meta")])
+@pytest.mark.parametrize(
+    "name", ["tpu", "cuda:99", "cpu:99", "vulkan:99", "cuda:-1", "", 99, -1, torch.device("meta")]
+)
 def test_an_unknown_device_lists_the_known_ones(name):
     with pytest.raises(mf.DeviceError, match=r"no device.*cpu:0"):
         mf.device(name)
