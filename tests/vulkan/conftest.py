@@ -1,0 +1,93 @@
+import dataclasses
+import gc
+import importlib
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import eventually
+
+import memferry as mf
+from memferry.backends.device import backend_of
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def quirks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quirks")
+    for name in ("quirks.py", "quirks.pxd"):
+        shutil.copy(HERE / name, folder)
+    command = [
+        sys.executable,
+        "-m",
+        "Cython.Build.Cythonize",
+        "-3",
+        "-i",
+        "-X",
+        "infer_types=True",
+        "quirks.py",
+    ]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return importlib.import_module("quirks")
+
+
+@pytest.fixture
+def affine():
+    """target = source * factor + addend"""
+    return (HERE / "shaders" / "affine.spv").read_bytes()
+
+
+@pytest.fixture
+def second_device(vulkan, monkeypatch):
+    """Makes and adopts a VkDevice, whose description and driver functions can be changed.
+
+    Destroying it afterwards makes the validation layer name any object that was left behind.
+    """
+    import vulkan as vk
+
+    from memferry.backends.vulkan.context import Context, create_context
+    from memferry.vulkan import interop
+
+    real, made = backend_of(vulkan).context.adapter, []
+
+    def make(functions=lambda find_function: {}, limits=(), staging=None, **changes):
+        context = create_context(real)
+        adapter = dataclasses.replace(real, limits=real.limits | dict(limits), **changes)
+        replaced, find_function = functions(context.find_function), Context.find_function
+        with monkeypatch.context() as patch:
+            patch.setattr(interop, "describe", lambda instance, handle: adapter)
+            patch.setattr(
+                Context, "find_function", lambda self, name: replaced.get(name) or find_function(self, name)
+            )
+            if staging:
+                patch.setenv("MEMFERRY_VULKAN_STAGING", staging)
+            device = mf.vulkan.adopt(
+                real.instance,
+                real.handle,
+                context.handle,
+                context.compute.family,
+                transfer_family=context.transfer.family,
+                extensions=context.extensions,
+            )
+            assert device.total_bytes  # it starts while the changes are in force
+        made.append((device, context.handle))
+        return device
+
+    def is_released(device):
+        try:
+            gc.collect()
+            mf.vulkan.release(device)
+        except mf.DeviceError:
+            return False
+        return True
+
+    yield make
+    for device, handle in made:
+        if device in mf.devices():
+            eventually(lambda device=device: is_released(device), "memory has leaked", timeout_s=3)
+        vk.vkDestroyDevice(handle, None)

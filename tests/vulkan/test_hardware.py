@@ -1,0 +1,216 @@
+"""Devices that are less obliging than lavapipe, and machines with no usable one."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import vulkan_support
+from support import SIZES, GiB, MiB, assert_same, noise, run_python
+from typer.testing import CliRunner
+
+import memferry as mf
+from memferry.backends.device import backend_of
+from memferry.backends.vulkan.memory_types import Property
+from memferry.cli.info import gather
+from memferry.cli.main import app
+from memferry.testing import paused
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+
+def facts_of(device):
+    return next(facts for facts in gather()["devices"] if facts["name"] == device.name)
+
+
+def move_every_way(device):
+    for seed, nbytes in enumerate(SIZES):
+        source, pinned = noise(nbytes, seed=seed), mf.pinned_empty(nbytes, np.uint8, device=device)
+        mf.to_host(mf.to_device(source, device), out=pinned)
+        back = mf.to_host(mf.to_device(pinned, stream=device.stream(), wait=False).result()[3:], wait=False)
+        assert_same(back.result(), source[3:])
+    tree = [noise(nbytes, seed=nbytes) for nbytes in range(1, 3000, 61)]
+    for back, source in zip(mf.to_host(mf.to_device(tree, device)), tree, strict=True):
+        assert_same(back, source)
+
+
+@pytest.mark.parametrize("staging", ["imported", "mapped"])
+def test_either_kind_of_staging(second_device, staging):
+    device = second_device(staging=staging)
+    move_every_way(device)
+    assert facts_of(device)["staging"] == staging
+
+
+def test_memory_that_is_not_coherent(vulkan, second_device, quirks):
+    types = backend_of(vulkan).context.adapter.memory_types
+    stripped = [
+        dataclasses.replace(kind, properties=kind.properties & ~Property.HOST_COHERENT) for kind in types
+    ]
+    device = second_device(quirks.without_coherence, {"nonCoherentAtomSize": 256}, memory_types=stripped)
+    move_every_way(device)
+    assert not facts_of(device)["imports_host_memory"]
+
+
+def test_that_test_would_notice_a_missing_flush(second_device, quirks):
+    device = second_device(quirks.without_coherence, staging="mapped")
+    assert mf.to_host(mf.to_device(noise(MiB), device)).tobytes() != noise(MiB).tobytes()
+
+
+@pytest.mark.parametrize("advertised", [True, False])
+def test_host_memory_that_cannot_be_imported_is_staged(second_device, advertised):
+    changes = (
+        {"limits": {"minImportedHostPointerAlignment": GiB}} if advertised else {"extensions": frozenset()}
+    )
+    device = second_device(staging="imported", **changes)
+    move_every_way(device)
+    assert f"{device} cannot import host memory" in " ".join(gather()["slower_paths"])
+
+
+@pytest.mark.parametrize("how", ["submitting", "polling", "silently"])
+@pytest.mark.parametrize("nbytes", [SIZES[0], SIZES[-1]])
+def test_a_lost_device_raises_and_the_others_go_on(vulkan, second_device, quirks, affine, how, nbytes):
+    device, gate = second_device(quirks.losable), vulkan.stream()
+    array = mf.to_device(noise(nbytes), device)
+    device.synchronize()
+    with paused(gate):
+        array.stream.wait(gate)
+        pending = mf.to_host(array, stream=array.stream, wait=False)
+        quirks.lose(how)
+    for use in (
+        pending.result,
+        device.synchronize,
+        lambda: mf.to_host(array),
+        lambda: mf.to_device(noise(nbytes), device),
+        lambda: mf.vulkan.dispatch(affine, [array, array], groups=1, push=0),
+    ):
+        with pytest.raises(mf.DeviceError, match="device was lost"):
+            use()
+    for other in (vulkan, "cpu:0"):
+        assert_same(mf.to_host(mf.to_device(noise(nbytes), other), pinned=True), noise(nbytes))
+
+
+def test_an_array_past_the_largest_allocation(second_device):
+    device = second_device(limits={"maxMemoryAllocationSize": 99 * MiB})
+    with pytest.raises(mf.OutOfMemory, match=f"largest allocation is {99 * MiB:,} bytes"):
+        mf.empty(99 * MiB + 1, np.uint8, device)
+    assert mf.empty(99 * MiB, np.uint8, device).nbytes == 99 * MiB
+
+
+def test_the_number_of_allocations_is_kept_within_the_limit(second_device):
+    source = mf.DeviceMemory(second_device(limits={"maxMemoryAllocationCount": 5}))
+    buffers = [source.allocate(1) for _ in range(4)]
+    with pytest.raises(mf.OutOfMemory):
+        source.allocate(1)
+    buffers.pop().close()
+    assert source.allocate(1).nbytes == 1
+
+
+def test_a_pool_shares_more_where_allocations_are_few(second_device):
+    pool = mf.Pool(mf.DriverPool(second_device(limits={"maxMemoryAllocationCount": 50})))
+    assert len({buffer.ptr for buffer in [pool.allocate(3 * MiB) for _ in range(100)]}) == 100
+
+
+def test_the_budget_is_kept(vulkan, second_device):
+    import vulkan as vk
+
+    @vk.ffi.callback("void(void*, VkPhysicalDeviceMemoryProperties2*)")
+    def report(physical_device, properties):
+        heaps = vk.ffi.cast("VkPhysicalDeviceMemoryBudgetPropertiesEXT*", properties.pNext)
+        heaps.heapBudget, heaps.heapUsage = [GiB] * 16, [GiB - 100 * MiB] * 16
+
+    functions = {"vkGetPhysicalDeviceMemoryProperties2": int(vk.ffi.cast("uintptr_t", report))}
+    device = second_device(lambda _: functions, extensions=frozenset({"VK_EXT_memory_budget"}))
+    with pytest.raises(mf.OutOfMemory, match="100 MiB free"):
+        mf.empty(101 * MiB, np.uint8, device)
+    assert mf.empty(99 * MiB, np.uint8, device).nbytes == 99 * MiB
+
+
+def test_many_small_buffers_take_few_allocations(second_device):
+    device = second_device(kind="discrete")
+    buffers = [mf.get_resource(device).allocate(4096) for _ in range(100_000)]
+    assert len({buffer.ptr for buffer in buffers}) == 100_000
+    assert backend_of(device).allocations.count <= 64
+
+
+@pytest.mark.parametrize(("kind", "idle_bytes"), [("discrete", 256 * MiB), ("integrated", 64 * MiB)])
+def test_an_integrated_gpu_keeps_less_idle(second_device, kind, idle_bytes):
+    assert mf.get_resource(second_device(kind=kind)).max_idle_bytes == idle_bytes
+
+
+def test_there_is_no_managed_memory():
+    with pytest.raises(mf.DeviceError, match="cannot do that"):
+        mf.ManagedMemory().allocate(1)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        ("sys.modules['vulkan'] = None", "[vulkan] extra"),
+        ("sys.meta_path.insert(0, NoLoader())", "libvulkan.so.1, is not installed"),
+        ("os.environ.update(VK_DRIVER_FILES='none.json', VK_ICD_FILENAMES='none.json')", "no Vulkan driver"),
+        ("import vulkan; vulkan.vkEnumerateInstanceVersion = lambda: 0x401000", "loader has Vulkan 1.1"),
+        ("import vulkan; age(vulkan)", "has Vulkan 1.0, and memferry needs 1.2"),
+    ],
+)
+def test_with_no_usable_device_the_reason_is_given_and_the_rest_works(sabotage, cause):
+    printed = run_python(f"""
+        import os, sys, numpy, memferry as mf
+
+        class NoLoader:
+            def find_spec(self, name, *_):
+                if name == "vulkan":
+                    raise OSError("as the package does when it cannot open the library")
+
+        def age(vk, describe=[]):
+            describe.append(vk.vkGetPhysicalDeviceProperties)
+            def older(*arguments):
+                properties = describe[0](*arguments)
+                properties.apiVersion = 0x400000
+                return properties
+            vk.vkGetPhysicalDeviceProperties = older
+
+        {sabotage}
+        try:
+            mf.device("vulkan:0")
+        except mf.DeviceError as error:
+            print(error)
+        print(mf.to_host(mf.to_device(numpy.arange(3))), "vulkan" in str(mf.devices()))
+    """)
+    assert cause in printed
+    assert printed.endswith("[0 1 2] False")
+
+
+def test_other_devices_load_no_vulkan():
+    code = "import sys, numpy, memferry as mf; mf.to_device(numpy.ones(3)); print('vulkan' in sys.modules)"
+    assert run_python(code) == "False"
+
+
+def test_info_shows_the_memory_types_and_their_uses(vulkan):
+    uses = [use for kind in facts_of(vulkan)["memory_types"] for use in kind["uses"]]
+    assert sorted(uses) == ["device", "read-back", "upload"]
+    printed = CliRunner().invoke(app, ["info"]).stdout
+    assert all(word in printed for word in ("type 0", "HOST_CACHED", "read-back"))
+
+
+def test_the_benchmark_compares_with_wgpu():
+    code = """
+        from memferry.cli.bench import measure
+        from memferry.cli.main import app
+        measure.ROUNDS, measure.ROUND_S = 1, 0.002
+        app(["bench", "transfers", "--device", "vulkan:0", "--largest", "64KiB", "--json"])
+    """
+    # wgpu's calls are not ours to validate.
+    rows = json.loads(run_python(code, VK_INSTANCE_LAYERS=""))["rows"]
+    against_wgpu = {row["case"] for row in rows if row["against"] == "wgpu"}
+    assert against_wgpu == {f"{verb} {size} KiB" for verb in ("Upload", "Read back") for size in (4, 64)}
+    assert any("Vulkan allocations" in row["case"] and row["met"] for row in rows)
+
+
+def test_the_validation_layer_is_listening():
+    if not vulkan_support.has_validation():
+        pytest.skip("needs Vulkan's validation layer")
+    import vulkan as vk
+
+    device = vk.ffi.cast("VkDevice", mf.vulkan.handles().device)
+    vk.vkDestroyFence(device, vk.vkCreateFence(device, vk.VkFenceCreateInfo(flags=0x80), None), None)
+    assert "VUID-VkFenceCreateInfo-flags" in vulkan_support.take_messages()
