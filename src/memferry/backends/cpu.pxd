@@ -7,6 +7,8 @@ cdef struct Mark:
     Queue* queue
     uint64_t ticket
 
+cdef void _lock_regions() noexcept nogil
+cdef void _unlock_regions() noexcept nogil
 cdef int _remember(Region region) noexcept nogil
 cdef Region _look_up(uintptr_t address, bint forget) noexcept nogil
 cdef bint _is_reachable(uintptr_t address, size_t nbytes) noexcept nogil

@@ -4,8 +4,6 @@ It keeps a GPU's rules, so that the same pools and pipeline run on it and tests 
 asynchronous, memory can run out, and a copy must lie within one pinned or device region.
 """
 
-import os
-
 import cython
 from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.stdlib import calloc, free, malloc
@@ -223,4 +221,5 @@ def _unlock_regions() -> None:
     native.unlock(cython.address(regions_mutex))
 
 
-os.register_at_fork(before=_lock_regions, after_in_parent=_unlock_regions, after_in_child=_unlock_regions)
+# Python's own fork hooks can pass the GIL to a thread that then waits for this mutex.
+native.pthread_atfork(_lock_regions, _unlock_regions, _unlock_regions)

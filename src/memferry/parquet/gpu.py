@@ -14,8 +14,8 @@ from memferry.parquet.layout import Layout
 from memferry.parquet.outputs import Output, blank_records, fault_in, slots_counted
 from memferry.parquet.pages import PageIndex
 from memferry.parquet.pipeline import KERNELS, Pipeline
+from memferry.parquet.planner import Planner
 from memferry.parquet.results import Results
-from memferry.parquet.waves import Planner
 
 _UNCOMPRESSED, _SNAPPY, _ZSTD = 0, 1, 6
 _OTHER_CODECS = {2: "GZIP", 3: "LZO", 4: "BROTLI", 5: "LZ4", 7: "LZ4_RAW"}
@@ -50,7 +50,7 @@ class GpuDecoder:
         leaves = {layout: [column.leaves[0] for column in columns] for layout, columns in stored.items()}
         numbers = {layout: [column.numbers for column in columns] for layout, columns in stored.items()}
         self._numbers: list[list[Any]] = [numbers[group.file.layout] for group in groups]
-        self._stored = stored[groups[-1].file.layout]
+        self._stored: list[Any] = stored[groups[-1].file.layout]
         self._index = PageIndex(groups, [leaves[group.file.layout] for group in groups])
         has_nvcomp = trusted and nvcomp.is_available(results.device)
         self._planner = Planner(self._index, self._numbers, selection.masks, has_nvcomp)
@@ -91,9 +91,13 @@ class GpuDecoder:
         def allocate() -> Any:
             records, rows = blank_records(len(columns)), self._selection.num_rows
             for index, column in enumerate(columns):
-                outputs.append(
-                    Output(self._fields[column], self._stored[column], rows, slots[column], self._results)
-                )
+                field, stored = self._fields[column], self._stored[column]
+                # Writers differ in what they count as a null in a list.
+                if stored.numbers.slot_level:
+                    has_nulls = stored.numbers.element.nullable
+                else:
+                    has_nulls = field.nullable and not self._index.claims_no_nulls(column)
+                outputs.append(Output(field, stored, rows, slots[column], has_nulls, self._results))
                 outputs[index].describe(records, index)
             return records
 
@@ -110,7 +114,7 @@ class GpuDecoder:
 
     def _count_slots(self) -> dict[int, int]:
         """The room that each column needs. Under a filter, only decoding the levels tells that of a list."""
-        groups, slots, uncounted = self._selection.groups, {}, []
+        slots, uncounted = {}, []
         for column, name in enumerate(self.names):
             numbers = self._numbers[0][column]
             if name in self.reasons:
@@ -118,7 +122,7 @@ class GpuDecoder:
             if not numbers.slot_level:
                 slots[column] = self._selection.num_rows
                 continue
-            slots[column] = sum(self._index.values_found(group, column) for group in range(len(groups)))
+            slots[column] = self._index.values_found(column)
             if numbers.list_size >= 0:
                 slots[column] = min(slots[column], self._selection.num_rows * numbers.list_size)
             elif self._selection.masks is not None:
@@ -129,9 +133,10 @@ class GpuDecoder:
     def _run(self, columns: list[int], make_records: Callable[[], Any], *, places: bool) -> Any:
         if not columns:
             return None
-        home = self._results.stream
-        pipeline = Pipeline(self._index, self._planner, self.names, home.device, self._budget_bytes)
-        records = pipeline.run(columns, make_records, home, places=places)
+        pipeline = Pipeline(self._planner, self.names, self._results.stream, places=places)
+        # A column's bitmap is dropped if it has no nulls, and then was no part of the result.
+        bitmap_bytes = min(len(columns) * (self._selection.num_rows // 8 + 8), self._budget_bytes // 2)
+        records = pipeline.run(columns, make_records, self._budget_bytes - bitmap_bytes)
         stored_rows = sum(group.num_rows for group in self._selection.groups)
         for index, column in enumerate(columns):
             if fault := fault_in(records, index, stored_rows):

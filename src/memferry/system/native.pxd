@@ -16,6 +16,9 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_signal(pthread_cond_t*)
     int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
     int pthread_detach(pthread_t)
+    pthread_t pthread_self()
+    ctypedef void (*ForkHook)() noexcept nogil
+    int pthread_atfork(ForkHook before, ForkHook in_parent, ForkHook in_child)
     int pthread_setname_np(pthread_t, const char*)
 
 cdef extern from "<sched.h>" nogil:

@@ -3,9 +3,6 @@ from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 ctypedef uint64_t Word  # a handle, a size, or the address of a structure
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
-
 # Statuses of this back end. A VkResult r becomes RESULTS - r.
 cdef enum:
     BAD_ADDRESS = 1

@@ -11,8 +11,8 @@ from cython.cimports.memferry.backends.vulkan.driver import (
     RESULTS,
     Functions,
     Word,
-    pthread_atfork,
 )
+from cython.cimports.memferry.system import native
 
 from memferry.backends.vulkan.context import Context
 from memferry.backends.vulkan.forms import FormSet
@@ -87,4 +87,4 @@ class Driver:
 
 
 # Unlike Python's hooks, this runs before those of the layers above, which call the back end.
-pthread_atfork(cython.NULL, cython.NULL, _disown_driver)
+native.pthread_atfork(cython.NULL, cython.NULL, _disown_driver)

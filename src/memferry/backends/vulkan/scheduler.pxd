@@ -6,9 +6,6 @@ from memferry.backends.vulkan.driver cimport Driver, Word
 from memferry.backends.vulkan.queues cimport Operation, Queue
 from memferry.system.native cimport pthread_cond_t, pthread_mutex_t, pthread_t
 
-cdef extern from "<pthread.h>" nogil:
-    pthread_t pthread_self()
-
 # A stream. Its operations have rising tickets, which are also the values of its semaphore.
 cdef struct Timeline:
     Word semaphore

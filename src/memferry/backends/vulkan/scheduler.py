@@ -22,7 +22,7 @@ from cython.cimports.memferry.backends.vulkan.queues import (
     WAIT_SEMAPHORE,
     WRITE_FLAG,
 )
-from cython.cimports.memferry.backends.vulkan.scheduler import Timeline, pthread_self
+from cython.cimports.memferry.backends.vulkan.scheduler import Timeline
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import back_off, nap, now_ns, spawn
 
@@ -252,7 +252,7 @@ class Scheduler:
             return NOT_READY
         if (timeline.flying_count and queue != timeline.queue) or not cython.cast(Queue, queue).spare:
             return NOT_READY
-        if self._borrower and self._borrower != pthread_self():
+        if self._borrower and self._borrower != native.pthread_self():
             return NOT_READY
         status = cython.declare(cython.int, OK)
         semaphore = cython.declare(Word, timeline.semaphore)
@@ -300,7 +300,7 @@ class Scheduler:
     def lend_queues(self, lent: bool) -> None:
         """While they are `lent`, only the calling thread submits."""
         self._lock()
-        self._borrower = pthread_self() if lent else 0
+        self._borrower = native.pthread_self() if lent else 0
         self._advance_all()
         self._unlock()
 
