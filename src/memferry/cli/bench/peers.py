@@ -80,7 +80,7 @@ def default_stream_waiter(device: mf.Device) -> Callable[[], object]:
 
 
 def link(device: mf.Device, data: Any, upward: bool) -> Contender:
-    """One copy from or to pinned memory, made by the driver alone. On a CPU device, one memcpy."""
+    """One copy from or to pinned memory: by CUDA alone, by `mf.copy` on Vulkan, or by memcpy."""
     on_device = mf.to_device(data, device)
     pinned = mf.pinned_empty(data.shape, data.dtype, device=device)
     pinned[:] = data if upward else 0
@@ -88,6 +88,9 @@ def link(device: mf.Device, data: Any, upward: bool) -> Contender:
     if device.kind == "cpu":
         ends: list[Any] = [np.asarray(on_device), pinned]
         start: Callable[[], object] = partial(np.copyto, *(ends if upward else ends[::-1]))
+    elif device.kind == "vulkan":
+        ends = [on_device, pinned]
+        start = partial(mf.copy, *(ends if upward else ends[::-1]), stream=device.default_stream)
     else:
         addresses = [on_device.ptr, pinned.ctypes.data]
         start = partial(

@@ -8,7 +8,7 @@ import memferry as mf
 from memferry.backends.device import backend_of
 from memferry.backends.discovery import cuda_survey
 from memferry.cli.bench.measure import Case, Contender, Row, race, random_bytes, require_equal
-from memferry.cli.bench.peers import default_stream_waiter
+from memferry.cli.bench.peers import default_stream_waiter, link
 from memferry.cli.bench.transfers import MEDIUM_BYTES, Transfers
 from memferry.sizes import KiB, MiB, format_size
 
@@ -33,10 +33,15 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
     return found
 
 
+def cuda_twin(device: mf.Device) -> mf.Device | None:
+    """A CUDA device of the same model."""
+    return next((each for each in cuda_survey()[0] if each.model == device.model), None)
+
+
 class VulkanTransfers(Transfers):
     def __init__(self, device: mf.Device) -> None:
         super().__init__(device)
-        self.twin = next((each for each in cuda_survey()[0] if each.model == device.model), None)
+        self.twin = cuda_twin(device)
 
     def on_gpu(self, target: float | None) -> float | None:
         return None if backend_of(self.device).context.adapter.kind == "software" else target
@@ -57,8 +62,7 @@ class VulkanTransfers(Transfers):
         contenders = self.uploads(data) if verb == "Upload" else self.downloads(data)
         if self.twin is not None:
             contenders["CUDA"] = self._on_cuda(verb, data, self.twin)
-        elif not self.peers:
-            contenders["copy"] = Contender(lambda array: array.copy(), lambda: data)
+        contenders["link"] = link(self.device, data, verb == "Upload")
         times = race(contenders)
         is_bulk = nbytes in (MEDIUM_BYTES, LARGE_BYTES)
         yield from self.against_plain(case, times, BULK_TARGETS[verb] if is_bulk else 1)
@@ -66,8 +70,7 @@ class VulkanTransfers(Transfers):
             yield Row(
                 case, "s", times[""], "memferry on CUDA", times["CUDA"], CUDA_TARGET if is_bulk else None
             )
-        elif not self.peers:
-            yield Row(case, "s", times[""], "a copy in NumPy", times["copy"])
+        yield Row(case, "s", times[""], "link", times["link"])
 
     def small_buffers(self, count: int) -> Iterator[Row]:
         case = f"{count:,} live buffers of {format_size(SMALL_BYTES)}"
