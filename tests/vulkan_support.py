@@ -27,8 +27,8 @@ LACKING = re.compile(
                 "test_raw.py.*in_row_order",
             ),
             *("npy_and_raw_ranges", "to_and_from_the_library", "gives_aligned_tensors"),
-            # Managed memory, one allocation of over 4 GiB, and, for lavapipe, memory apart from the host's.
-            *("managed", "over_four_gibibytes", "host_memory_does_not_grow"),
+            # Managed memory, allocations of over 4 GiB, and, for lavapipe, memory apart from the host's.
+            *("managed", "over_four_gibibytes", "fragmentation_does_not_defeat", "host_memory_does_not_grow"),
         ]
     ),
     re.IGNORECASE,

@@ -60,7 +60,7 @@ def second_device(vulkan, monkeypatch):
         adapter = dataclasses.replace(real, limits=real.limits | dict(limits), **changes)
         replaced, find_function = functions(context.find_function), Context.find_function
         with monkeypatch.context() as patch:
-            patch.setattr(interop, "describe", lambda instance, handle: adapter)
+            patch.setattr(interop, "describe", lambda *handles: adapter)
             patch.setattr(
                 Context, "find_function", lambda self, name: replaced.get(name) or find_function(self, name)
             )

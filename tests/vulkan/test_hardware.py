@@ -17,6 +17,9 @@ from memferry.cli.main import app
 from memferry.testing import paused
 
 pytestmark = pytest.mark.usefixtures("vulkan")
+needs_validation = pytest.mark.skipif(
+    not vulkan_support.has_validation(), reason="needs the validation layer"
+)
 
 
 def facts_of(device):
@@ -192,23 +195,52 @@ def test_info_shows_the_memory_types_and_their_uses(vulkan):
     assert all(word in printed for word in ("type 0", "HOST_CACHED", "read-back"))
 
 
-def test_the_benchmark_compares_with_wgpu():
+def test_the_benchmark_compares_with_wgpu_and_another_back_end():
     code = """
-        from memferry.cli.bench import measure
+        import memferry as mf
+        from memferry.cli.bench import measure, vulkan
         from memferry.cli.main import app
+        twin = vulkan.cuda_twin
+        vulkan.cuda_twin = lambda device: twin(device) or mf.device("cpu:0")
         measure.ROUNDS, measure.ROUND_S = 1, 0.002
         app(["bench", "transfers", "--device", "vulkan:0", "--largest", "64KiB", "--json"])
     """
     # wgpu's calls are not ours to validate.
     rows = json.loads(run_python(code, VK_INSTANCE_LAYERS=""))["rows"]
-    against_wgpu = {row["case"] for row in rows if row["against"] == "wgpu"}
-    assert against_wgpu == {f"{verb} {size} KiB" for verb in ("Upload", "Read back") for size in (4, 64)}
+    transfers = {f"{verb} {size} KiB" for verb in ("Upload", "Read back") for size in (4, 64)}
+    for peer, others in (
+        ("wgpu", set()),
+        ("memferry on CUDA", {"16 live buffers of 4 KiB: free and allocate"}),
+    ):
+        assert {row["case"] for row in rows if row["against"] == peer} == transfers | others
     assert any("Vulkan allocations" in row["case"] and row["met"] for row in rows)
 
 
+@pytest.mark.parametrize("staging", ["imported", "mapped"])
+def test_exit_with_arrays_alive_and_work_in_flight(affine, staging):
+    code = f"""
+        import numpy as np, memferry as mf
+        array = mf.to_device(np.zeros(9 << 20, np.uint32), "vulkan:0")
+        mf.vulkan.dispatch({affine!r}, [array, array], groups=9, push=1)
+        print(mf.to_host(array[-1]))
+        transfers = [mf.to_host(array, pinned=pinned, wait=False) for pinned in (True, False, False)]
+    """
+    assert run_python(code, MEMFERRY_VULKAN_STAGING=staging) == "1"
+
+
+@needs_validation
+def test_the_device_is_destroyed_at_exit():
+    """Only then does the layer complain of what the user has left on it."""
+    code = """
+        import memferry as mf, vulkan as vk
+        vk.vkCreateFence(vk.ffi.cast("VkDevice", mf.vulkan.handles().device), vk.VkFenceCreateInfo(), None)
+    """
+    run_python(code)
+    assert vulkan_support.take_messages().count("has not been destroyed") == 1
+
+
+@needs_validation
 def test_the_validation_layer_is_listening():
-    if not vulkan_support.has_validation():
-        pytest.skip("needs Vulkan's validation layer")
     import vulkan as vk
 
     device = vk.ffi.cast("VkDevice", mf.vulkan.handles().device)

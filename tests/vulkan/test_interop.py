@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import SIZES, assert_same, noise
+from support import SIZES, assert_same, noise, run_python
 
 import memferry as mf
 from memferry.testing import paused
@@ -82,6 +82,25 @@ def test_an_adopted_device_works_until_it_is_released(second_device, affine):
     assert device not in mf.devices()
     with pytest.raises(mf.DeviceError, match="released"):
         mf.to_device(noise(9), device)
+
+
+def test_a_bare_device_of_the_users_own_making():
+    code = """
+        import numpy as np, memferry as mf, vulkan as vk
+        application = vk.VkApplicationInfo(apiVersion=vk.VK_MAKE_VERSION(1, 2, 0))
+        instance = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+        physical = vk.vkEnumeratePhysicalDevices(instance)[0]
+        queues = [vk.VkDeviceQueueCreateInfo(queueFamilyIndex=0, pQueuePriorities=[1.0])]
+        features = vk.VkPhysicalDeviceVulkan12Features(timelineSemaphore=True)
+        request = vk.VkDeviceCreateInfo(pNext=features, pQueueCreateInfos=queues)
+        mine = vk.vkCreateDevice(physical, request, None)
+        device = mf.vulkan.adopt(instance, physical, int(vk.ffi.cast("size_t", mine)), 0)
+        print(mf.to_host(mf.to_device(np.arange(1 << 20), device), pinned=True)[-1])
+        mf.vulkan.release(device)
+        vk.vkDestroyDevice(mine, None)
+        vk.vkDestroyInstance(instance, None)
+    """
+    assert run_python(code) == str((1 << 20) - 1)
 
 
 @pytest.mark.parametrize(

@@ -11,4 +11,5 @@ cdef extern from "<search.h>" nogil:
 cdef int _compare(const void* left, const void* right) noexcept nogil
 cdef bint add_region(void** root, Region* region) noexcept nogil
 cdef Region* find_region(void** root, uintptr_t address) noexcept nogil
+cdef Region* region_at(void* node) noexcept nogil
 cdef void remove_region(void** root, Region* region) noexcept nogil

@@ -22,7 +22,11 @@ def add_region(root: cython.pp_void, region: cython.pointer) -> bool:
 def find_region(root: cython.pp_void, address: int) -> cython.pointer:
     byte = cython.declare(Region, Region(HOST, address, 1, -1))
     node = tfind(cython.address(byte), root, _compare)
-    return cython.cast(cython.pointer[cython.pointer[Region]], node)[0] if node else cython.NULL
+    return region_at(node) if node else cython.NULL
+
+
+def region_at(node: cython.p_void) -> cython.pointer:
+    return cython.cast(cython.pointer[cython.pointer[Region]], node)[0]
 
 
 def remove_region(root: cython.pp_void, region: cython.pointer) -> None:

@@ -13,13 +13,12 @@ import vulkan as vk
 from memferry.backends import discovery
 from memferry.backends.device import Device, Stream, backend_of
 from memferry.backends.vulkan.context import QueueName, adopt_context
-from memferry.backends.vulkan.instance import describe, number_of
+from memferry.backends.vulkan.instance import OLDEST_VERSION, describe, number_of
 from memferry.errors import DeviceError
 from memferry.memory.resource import trim
 from memferry.vulkan.operands import Operands
 from memferry.vulkan.pipelines import drop_pipelines
 
-_adopted: set[Device] = set()
 _lending: dict[Device, threading.Lock] = {}
 _borrowers: dict[Device, int] = {}
 
@@ -149,10 +148,11 @@ def adopt(
         compute if transfer_family in (None, queue_family) else QueueName(operator.index(transfer_family))
     )
     handle = _as_handle(device, "VkDevice")
-    adapter = describe(_as_handle(instance, "VkInstance"), _as_handle(physical_device, "VkPhysicalDevice"))
-    adopted = discovery.adopt_vulkan(adopt_context(adapter, handle, compute, transfer, frozenset(extensions)))
-    _adopted.add(adopted)
-    return adopted
+    # Vulkan cannot be asked which version an instance was made for.
+    adapter = describe(
+        _as_handle(instance, "VkInstance"), _as_handle(physical_device, "VkPhysicalDevice"), OLDEST_VERSION
+    )
+    return discovery.adopt_vulkan(adopt_context(adapter, handle, compute, transfer, frozenset(extensions)))
 
 
 def release(device: Any) -> None:
@@ -161,12 +161,11 @@ def release(device: Any) -> None:
     Raises `DeviceError`, and changes nothing, while any of its memory is in use.
     """
     place = discovery.device(device)
-    if place not in _adopted:
+    if place not in discovery.devices() or place.kind != "vulkan" or not backend_of(place).context.is_adopted:
         raise ValueError(f"{place} is not an adopted device")
     with suppress(DeviceError):  # a lost device can be released too
         place.synchronize()
     trim()
     backend_of(place).release()
     drop_pipelines(place)
-    _adopted.remove(place)
     discovery.forget_vulkan(place)

@@ -1,9 +1,10 @@
 """Compute pipelines, kept for reuse along with their descriptor sets."""
 
+import atexit
 import math
 import threading
 from collections import Counter, deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import vulkan as vk
@@ -46,11 +47,16 @@ def pipeline_for(device: Device, code: bytes, interface: Interface, constants: C
     kept = _by_device.setdefault(device, {})
     pipeline = kept.pop((code, constants), None)
     if pipeline is None:
-        for key in [key for key in kept if kept[key].is_idle()][: max(len(kept) + 1 - KEPT_PIPELINES, 0)]:
-            kept.pop(key).close()
+        _close_idle(kept, KEPT_PIPELINES - 1)
         pipeline = Pipeline(backend_of(device).context, code, interface, constants)
     kept[code, constants] = pipeline
     return pipeline
+
+
+def _close_idle(kept: dict[Any, "Pipeline"], wanted: int) -> None:
+    for key in list(kept):
+        if len(kept) > wanted and kept[key].is_idle():
+            kept.pop(key).close()
 
 
 def drop_pipelines(device: Device) -> None:
@@ -58,6 +64,16 @@ def drop_pipelines(device: Device) -> None:
     with lock:
         for pipeline in _by_device.pop(device, {}).values():
             pipeline.close()
+
+
+@atexit.register
+def _drop_before_the_devices() -> None:
+    for device, kept in list(_by_device.items()):
+        # The user may have destroyed an adopted device already; and a forked child has none.
+        with suppress(DeviceError):
+            backend_of(device).check_health("exit")
+            with lock:
+                _close_idle({} if backend_of(device).context.is_adopted else kept, 0)
 
 
 def _descriptor_type(binding: Binding) -> int:

@@ -105,6 +105,7 @@ class Torch(Framework):
         return stream
 
     def check(self, dtype: Any, device: Device | None) -> int:
+        refuse_opaque("torch", device)
         to_torch(dtype)
         return 0
 

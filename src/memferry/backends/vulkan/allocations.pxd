@@ -48,6 +48,8 @@ cdef class Allocations:
     cdef int _back(self, Allocation* allocation, uint32_t memory_type, size_t nbytes, Word extension) noexcept nogil
     cdef int _enrol(self, Allocation* allocation, int status) noexcept nogil
     cdef void _dismantle(self, Allocation* allocation) noexcept nogil
+    cdef void _destroy_objects(self, Allocation* allocation) noexcept nogil
+    cdef void destroy_all(self) noexcept nogil
     cdef void destroy(self, uintptr_t address) noexcept nogil
     cdef Allocation* find(self, uintptr_t address, size_t nbytes) noexcept nogil
     cdef Region locate(self, uintptr_t address) noexcept nogil

@@ -8,7 +8,7 @@ import cython
 from cython.cimports.libc.stdint import int64_t, uint32_t, uintptr_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, OK, PINNED, UNSUPPORTED, Region
-from cython.cimports.memferry.backends.regions import add_region, find_region, remove_region
+from cython.cimports.memferry.backends.regions import add_region, find_region, region_at, remove_region
 from cython.cimports.memferry.backends.vulkan.allocations import (
     FOR_DEVICE,
     FOR_READ_BACK,
@@ -189,11 +189,14 @@ class Allocations:
             self._dismantle(allocation)
         return status
 
-    def _dismantle(self, allocation: cython.pointer) -> None:
+    def _destroy_objects(self, allocation: cython.pointer) -> None:
         self._driver.call.vkDestroyBuffer(self._driver.device, allocation.buffer, 0)
         if allocation.memory:
             self._driver.call.vkFreeMemory(self._driver.device, allocation.memory, 0)
             native.add64(cython.address(self.count), -1)
+
+    def _dismantle(self, allocation: cython.pointer) -> None:
+        self._destroy_objects(allocation)
         native.add64(cython.address(self._held_bytes), -allocation.charged_bytes)
         if allocation.region.kind == DEVICE and allocation.region.start:
             mman.munmap(cython.cast(cython.p_void, allocation.region.start), allocation.region.nbytes)
@@ -207,6 +210,15 @@ class Allocations:
             remove_region(cython.address(self._root), cython.address(allocation.region))
             native.unlock(cython.address(self._tree_mutex))
             self._dismantle(allocation)
+
+    def destroy_all(self) -> None:
+        """As the process exits. The mutexes stay locked, which stops any thread that is still about."""
+        native.lock(cython.address(self._mutex))
+        native.lock(cython.address(self._tree_mutex))
+        while self._root:
+            region = region_at(self._root)
+            remove_region(cython.address(self._root), region)
+            self._destroy_objects(cython.cast(cython.pointer[Allocation], region))
 
     def find(self, address: int, nbytes: int) -> cython.pointer:
         """The allocation that holds all of a block that the caller keeps alive, or NULL."""

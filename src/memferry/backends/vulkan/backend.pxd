@@ -13,7 +13,7 @@ cdef struct Mark:
     Timeline* timeline
     uint64_t ticket
 
-cdef void _halt_all() noexcept nogil
+cdef void _shut_down_all() noexcept nogil
 
 
 cdef class VulkanBackend(Backend):
@@ -24,7 +24,10 @@ cdef class VulkanBackend(Backend):
     cdef Scheduler _scheduler
     cdef Timeline* _default
     cdef uintptr_t _scratch
+    cdef bint _owns_device
+    cdef bint _has_mapped_rings
 
+    cdef void _shut_down(self) noexcept nogil
     cdef Timeline* _timeline(self, uintptr_t stream) noexcept nogil
     cdef int _queue_simple(self, uintptr_t stream, Action action, Word target, uint64_t value) noexcept nogil
     cdef int _aim(self, Operation* operation, size_t index, uintptr_t dst, uintptr_t src, size_t nbytes) noexcept nogil

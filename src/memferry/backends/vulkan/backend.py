@@ -41,11 +41,10 @@ NVIDIA = 0x10DE
 first_started = cython.declare(cython.p_void)
 
 
-def _halt_all() -> None:
-    """Drivers tear themselves down as the process exits, and crash if they are called meanwhile."""
+def _shut_down_all() -> None:
     backend = first_started
     while backend and not is_forked():
-        cython.cast(VulkanBackend, backend)._scheduler.halt(EXITING)
+        cython.cast(VulkanBackend, backend)._shut_down()
         backend = cython.cast(VulkanBackend, backend)._sibling
         if backend == first_started:
             break
@@ -65,7 +64,7 @@ class VulkanBackend(Backend):
         staging = choice_setting("vulkan_staging")
         self.context = context = open_context()
         adapter, allowed = context.adapter, types_for_buffers(context)
-        self.model = adapter.model
+        self.model, self._owns_device = adapter.model, not context.is_adopted
         self.opaque, self.most_allocations = True, adapter.limits["maxMemoryAllocationCount"]
         self.integrated = adapter.kind in ("integrated", "software")
         # Imported rings lie on huge pages, as CUDA's do. Other drivers check such pages at each submission.
@@ -92,7 +91,15 @@ class VulkanBackend(Backend):
         native.keep_object(cython.cast(cython.p_void, self))
         if not first_started:
             first_started = cython.cast(cython.p_void, self)
-            Py_AtExit(_halt_all)
+            Py_AtExit(_shut_down_all)
+
+    def _shut_down(self) -> None:
+        """A driver that is called while the process exits may crash, and NVIDIA's if a VkDevice is left."""
+        # Lanes may be in the rings to the very end, so memory that the driver has mapped must stay.
+        if self._scheduler.halt(EXITING) and self._owns_device and not self._has_mapped_rings:
+            self._scheduler.close()
+            self.allocations.destroy_all()
+            self._driver.call.vkDestroyDevice(self._driver.device, 0)
 
     def explain(self, status: int) -> str:
         return explain(status)
@@ -128,6 +135,7 @@ class VulkanBackend(Backend):
         return self.free(address, 0)
 
     def map_staging(self, nbytes: int, address: cython.pointer) -> int:
+        self._has_mapped_rings = True
         return self.allocations.create(FOR_READ_BACK, nbytes, address)
 
     def locate(self, address: int) -> Region:

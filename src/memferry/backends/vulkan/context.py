@@ -38,6 +38,7 @@ class Context:
     transfer: QueueName  # the same, where there is no queue for transfers alone
     extensions: frozenset[str]
     features: frozenset[str]
+    is_adopted: bool = False
 
     @property
     def families(self) -> list[int]:
@@ -92,7 +93,7 @@ def adopt_context(
             raise ValueError(f"{adapter.model} has no queue family {queue.family} that can {purpose}")
     # The budget belongs to the physical device, so it can be read without being enabled.
     usable = adapter.extensions & (extensions | {BUDGET})
-    context = Context(adapter, handle, compute, transfer, usable, _features(adapter)[1])
+    context = Context(adapter, handle, compute, transfer, usable, _features(adapter)[1], is_adopted=True)
     if not context.find_function("vkGetSemaphoreCounterValue"):
         raise DeviceError("the VkInstance must be made for Vulkan 1.2 or later")
     return context

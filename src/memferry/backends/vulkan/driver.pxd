@@ -45,6 +45,8 @@ cdef struct Functions:
     void (*vkCmdBindDescriptorSets)(Word, uint32_t, Word, uint32_t, uint32_t, Word*, uint32_t, Word) noexcept nogil
     void (*vkCmdPushConstants)(Word, Word, uint32_t, uint32_t, uint32_t, void*) noexcept nogil
     void (*vkCmdDispatch)(Word, uint32_t, uint32_t, uint32_t) noexcept nogil
+    void (*vkDestroyCommandPool)(Word, Word, Word) noexcept nogil
+    void (*vkDestroyDevice)(Word, Word) noexcept nogil
 
 # The addresses of the structures in forms.py, and of their fields.
 cdef struct Forms:

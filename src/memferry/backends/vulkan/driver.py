@@ -27,6 +27,7 @@ FUNCTION_NAMES = (
     *("vkBeginCommandBuffer", "vkEndCommandBuffer", "vkQueueSubmit"),
     *("vkCmdPipelineBarrier", "vkCmdCopyBuffer", "vkCmdFillBuffer"),
     *("vkCmdBindPipeline", "vkCmdBindDescriptorSets", "vkCmdPushConstants", "vkCmdDispatch"),
+    *("vkDestroyCommandPool", "vkDestroyDevice"),
 )
 _REASONS = {
     BAD_ADDRESS: "an address is not within one allocation of this Vulkan device",
@@ -35,6 +36,7 @@ _REASONS = {
     LOST: "the device was lost, and its arrays with it; other devices still work",
 }
 
+_library = cython.declare(object, vk.lib)
 forked = cython.declare(cython.bint, False)
 
 
@@ -86,5 +88,7 @@ class Driver:
         return self.health() in (OK, LOST)
 
 
+# The binding would unload Vulkan while Python exits, and our threads may still be calling it.
+native.keep_object(cython.cast(cython.p_void, _library))
 # Unlike Python's hooks, this runs before those of the layers above, which call the back end.
 native.pthread_atfork(cython.NULL, cython.NULL, _disown_driver)

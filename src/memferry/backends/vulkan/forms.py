@@ -28,26 +28,30 @@ class FormSet:
 
     def __init__(self, context: Context, heap: int) -> None:
         self.addresses: dict[str, int] = {}
+        # All that is pointed to: the binding forgets its own references while Python exits.
         self._kept: list[Any] = []
         self._add_allocating(context)
         self._add_submitting()
-        budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        budget = self._keep(vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT())
         self._add("heaps", vk.VkPhysicalDeviceMemoryProperties2(pNext=budget))
         self._add_pointers(heap_budget=budget.heapBudget + heap, heap_usage=budget.heapUsage + heap)
 
-    def _add(self, name: str, form: Any, **fields: str) -> Any:
-        self._kept.append(form)
-        self._add_pointers(**{name: vk.ffi.addressof(form)})
+    def _keep(self, part: Any) -> Any:
+        self._kept.append(part)
+        return part
+
+    def _add(self, name: str, form: Any, **fields: str) -> None:
+        self._add_pointers(**{name: vk.ffi.addressof(self._keep(form))})
         self._add_pointers(**{f"{name}_{ours}": vk.ffi.addressof(form, its) for ours, its in fields.items()})
-        return form
 
     def _add_pointers(self, **pointers: Any) -> None:
         self.addresses |= {name: number_of(pointer) for name, pointer in pointers.items()}
 
     def _add_allocating(self, context: Context) -> None:
-        self._add("buffer", _buffer(context, _ANY_USE), size="size")
-        external = vk.VkExternalMemoryBufferCreateInfo(handleTypes=_HOST_PAGES)
-        self._add("foreign_buffer", _buffer(context, _COPYING, external), size="size")
+        families = self._keep(vk.ffi.new("uint32_t[]", context.families))
+        self._add("buffer", _buffer(families, _ANY_USE), size="size")
+        external = self._keep(vk.VkExternalMemoryBufferCreateInfo(handleTypes=_HOST_PAGES))
+        self._add("foreign_buffer", _buffer(families, _COPYING, external), size="size")
         self._add("needs", vk.VkMemoryRequirements(), size="size", types="memoryTypeBits")
         self._add(
             "memory", vk.VkMemoryAllocateInfo(), size="allocationSize", type="memoryTypeIndex", next="pNext"
@@ -57,7 +61,7 @@ class FormSet:
 
     def _add_submitting(self) -> None:
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
-        self._add("semaphore", vk.VkSemaphoreCreateInfo(pNext=timeline))
+        self._add("semaphore", vk.VkSemaphoreCreateInfo(pNext=self._keep(timeline)))
         self._add("begin", vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT))
         for name, access in (
             ("device_barrier", vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT),
@@ -68,32 +72,31 @@ class FormSet:
             )
         self._add("copy", vk.VkBufferCopy(), src="srcOffset", dst="dstOffset", size="size")
         self._add("range", vk.VkMappedMemoryRange(), memory="memory", offset="offset", size="size")
-        signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=[0])
-        submit = vk.VkSubmitInfo(pNext=signal, pCommandBuffers=[vk.ffi.NULL], pSignalSemaphores=[vk.ffi.NULL])
-        self._add("submit", submit)
-        self._add_pointers(
-            submit_commands=submit.pCommandBuffers,
-            submit_semaphore=submit.pSignalSemaphores,
-            submit_value=signal.pSignalSemaphoreValues,
+        commands, semaphore, value = (
+            self._keep(vk.ffi.new(f"{kind}[1]")) for kind in ("VkCommandBuffer", "VkSemaphore", "uint64_t")
         )
+        signal = self._keep(vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=value))
+        self._add(
+            "submit", vk.VkSubmitInfo(pNext=signal, pCommandBuffers=commands, pSignalSemaphores=semaphore)
+        )
+        self._add_pointers(submit_commands=commands, submit_semaphore=semaphore, submit_value=value)
 
 
-def _buffer(context: Context, usage: int, extension: Any = None) -> Any:
+def _buffer(families: Any, usage: int, extension: Any = None) -> Any:
     """Concurrent sharing lets both queue families use a buffer with no transfer of ownership."""
-    shared = len(context.families) > 1
     return vk.VkBufferCreateInfo(
         pNext=extension,
         size=256,
         usage=usage,
-        sharingMode=vk.VK_SHARING_MODE_CONCURRENT if shared else vk.VK_SHARING_MODE_EXCLUSIVE,
-        pQueueFamilyIndices=context.families,
+        sharingMode=vk.VK_SHARING_MODE_CONCURRENT if len(families) > 1 else vk.VK_SHARING_MODE_EXCLUSIVE,
+        pQueueFamilyIndices=families,
     )
 
 
 def types_for_buffers(context: Context) -> int:
     """A bit for each memory type that can hold our buffers. Their size makes no difference."""
     with translated(f"start {context.adapter.model}"):
-        probe = vk.vkCreateBuffer(context.handle, _buffer(context, _ANY_USE), None)
+        probe = vk.vkCreateBuffer(context.handle, _buffer(context.families, _ANY_USE), None)
     allowed = vk.vkGetBufferMemoryRequirements(context.handle, probe).memoryTypeBits
     vk.vkDestroyBuffer(context.handle, probe, None)
     return allowed

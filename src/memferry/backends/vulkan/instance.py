@@ -91,7 +91,7 @@ def find_adapters() -> list[Adapter]:
     adapters, reasons = [], []
     for handle in handles:
         try:
-            adapters.append(describe(instance, handle))
+            adapters.append(describe(instance, handle, min(loader_version(), NEWEST_VERSION)))
         except DeviceError as error:
             reasons.append(str(error))
     if not adapters:
@@ -99,13 +99,13 @@ def find_adapters() -> list[Adapter]:
     return sorted(adapters, key=lambda adapter: list(_KINDS.values()).index(adapter.kind))
 
 
-def describe(instance: Any, handle: Any) -> Adapter:
+def describe(instance: Any, handle: Any, instance_version: tuple[int, int]) -> Adapter:
     """Raises `DeviceError` if memferry cannot use the device."""
     basics = vk.vkGetPhysicalDeviceProperties(handle, vk.ffi.new("VkPhysicalDeviceProperties*"))
     model, version = vk.ffi.string(basics.deviceName).decode(), _version(basics.apiVersion)
     if reason := too_old(model, version):
         raise DeviceError(reason)
-    version = min(version, loader_version(), NEWEST_VERSION)
+    version = min(version, instance_version)
     with translated(f"examine {model}"):
         extensions = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
     queue_flags = tuple(family.queueFlags for family in vk.vkGetPhysicalDeviceQueueFamilyProperties(handle))

@@ -65,12 +65,12 @@ cdef class Queue:
     cdef Driver _driver
     cdef Allocations _allocations
     cdef Word _handle
-    cdef object _context
-    cdef object _pool
+    cdef Word _pool
     cdef Allocation* _scratch
     cdef Slot _slots[SLOTS]
     cdef Slot* spare
 
+    cdef void close(self) noexcept nogil
     cdef int submit(self, Operation* operation, Word semaphore) noexcept nogil
     cdef int _record(self, Operation* operation, Word commands) noexcept nogil
     cdef int _record_copies(self, Operation* operation, Word commands) noexcept nogil

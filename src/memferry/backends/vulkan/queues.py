@@ -60,22 +60,23 @@ class Queue:
         self, driver: Driver, allocations: Allocations, context: Context, name: QueueName, scratch: int
     ) -> None:
         """`scratch` is the address of SCRATCH_BYTES of upload memory."""
-        self._driver, self._allocations, self._context = driver, allocations, context
+        self._driver, self._allocations = driver, allocations
         self._handle = context.queue(name)
         self._scratch = self._allocations.find(scratch, SCRATCH_BYTES)
         flags = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT | vk.VK_COMMAND_POOL_CREATE_TRANSIENT_BIT
         with translated(f"start {context.adapter.model}"):
             request = vk.VkCommandPoolCreateInfo(flags=flags, queueFamilyIndex=name.family)
-            self._pool = vk.vkCreateCommandPool(context.handle, request, None)
-            request = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=SLOTS)
+            pool = vk.vkCreateCommandPool(context.handle, request, None)
+            request = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=SLOTS)
             buffers = vk.vkAllocateCommandBuffers(context.handle, request)
+        self._pool = number_of(pool)
         first_offset = scratch - self._scratch.region.start
         for index in range(SLOTS):
             self._slots[index] = Slot(number_of(buffers[index]), first_offset + index * PUT_BYTES, self.spare)
             self.spare = cython.address(self._slots[index])
 
     def close(self) -> None:
-        vk.vkDestroyCommandPool(self._context.handle, self._pool, None)
+        self._driver.call.vkDestroyCommandPool(self._driver.device, self._pool, 0)
 
     def submit(self, operation: cython.pointer, semaphore: int) -> int:
         """There is a spare slot."""

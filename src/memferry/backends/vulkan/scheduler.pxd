@@ -32,6 +32,7 @@ cdef class Scheduler:
     cdef Queue _transfer
     cdef Timeline* timelines
     cdef size_t _unfinished
+    cdef bint _is_stuck
     cdef uint64_t _steps
     cdef pthread_t _borrower
     cdef pthread_mutex_t _mutex
@@ -52,8 +53,10 @@ cdef class Scheduler:
     cdef int _issue(self, Timeline* timeline) noexcept nogil
     cdef int _check_wait(self, Operation* operation) noexcept nogil
     cdef int _submit(self, Timeline* timeline, Operation* operation) noexcept nogil
+    cdef int _ensure_semaphore(self, Timeline* timeline) noexcept nogil
     cdef void _fail(self, int status) noexcept nogil
-    cdef void halt(self, int status) noexcept nogil
+    cdef bint halt(self, int status) noexcept nogil
+    cdef void close(self) noexcept nogil
     cdef void lend_queues(self, bint lent) noexcept nogil
     cdef void _serve(self) noexcept nogil
 

@@ -52,6 +52,7 @@ class Scheduler:
     timelines: cython.pointer  # a list that only ever grows at the front
     _unfinished: int
     _steps: int  # rises whenever something moves
+    _is_stuck: bool  # work was still in flight when it was given up
     _borrower: int  # the thread that has the queues to itself, if any
     _contenders: int
     _mutex: native.pthread_mutex_t
@@ -254,22 +255,29 @@ class Scheduler:
             return NOT_READY
         if self._borrower and self._borrower != native.pthread_self():
             return NOT_READY
-        status = cython.declare(cython.int, OK)
-        semaphore = cython.declare(Word, timeline.semaphore)
-        if not semaphore:
-            status = status_of(
-                self._driver.call.vkCreateSemaphore(
-                    self._driver.device, self._driver.forms.semaphore, 0, cython.address(semaphore)
-                )
-            )
-        status = status or cython.cast(Queue, queue).submit(operation, semaphore)
+        status = self._ensure_semaphore(timeline)
+        status = status or cython.cast(Queue, queue).submit(operation, timeline.semaphore)
         if status:
             return status
-        timeline.semaphore, timeline.queue = semaphore, queue
+        timeline.queue = queue
         timeline.flying_count += 1
         timeline.flying_bytes += operation.nbytes
         native.store64(cython.address(timeline.signalled), operation.ticket)
         return OK
+
+    def _ensure_semaphore(self, timeline: cython.pointer) -> int:
+        """Streams that only wait never need one."""
+        if timeline.semaphore:
+            return OK
+        call, semaphore = cython.address(self._driver.call), cython.cast(Word, 0)
+        status = status_of(
+            call.vkCreateSemaphore(
+                self._driver.device, self._driver.forms.semaphore, 0, cython.address(semaphore)
+            )
+        )
+        if not status:
+            timeline.semaphore = semaphore
+        return status
 
     def _fail(self, status: int) -> None:
         """Drop all work and take no more. No flag is raised, so nobody mistakes that for success."""
@@ -279,6 +287,7 @@ class Scheduler:
             # What is in flight may still write memory that our callers are about to give up.
             while not self._read_semaphore(timeline) and timeline.reached < timeline.signalled:
                 if now_ns() - started_ns > DRAIN_NS:
+                    self._is_stuck = True
                     break
                 back_off(started_ns)
             timeline = timeline.next
@@ -290,12 +299,13 @@ class Scheduler:
             timeline.unsent = cython.NULL
             timeline = timeline.next
 
-    def halt(self, status: int) -> None:
-        """Make no more driver calls, and answer every request with `status`."""
+    def halt(self, status: int) -> bool:
+        """Make no more driver calls, and answer every request with `status`. True if the device is idle."""
         self._lock()
         self._fail(status)
         self._driver.failure = status
         self._unlock()
+        return not self._is_stuck
 
     def lend_queues(self, lent: bool) -> None:
         """While they are `lent`, only the calling thread submits."""
