@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import pickle
 import signal
 import threading
 
@@ -14,7 +15,7 @@ from loader_support import background_threads, flat, ids_of, numbered, on_host, 
 from support import MiB, eventually, run_python
 
 import memferry as mf
-from memferry.loader import budget, feed, for_jax
+from memferry.loader import budget, feed, for_jax, reading
 from memferry.loader.reading import Reader
 from memferry.testing import paused
 
@@ -184,6 +185,23 @@ def test_memory_stays_within_the_budget_and_flat(device, large, max_bytes, batch
         eventually(lambda: used_bytes(device) == 0)
 
 
+@pytest.mark.parametrize("options", [{}, {"rank": 1, "world_size": 3, "shuffle": True}])
+def test_long_strings_are_not_held_for_a_whole_window(cpu, tmp_path, monkeypatch, options):
+    source = numbered(tmp_path, [100] * 16, extra=lambda ids: {"text": [f"{id:1000}" for id in ids]})
+    columns = {"id": "id", "text": mf.Feature("text", vocabulary=[f"{id:1000}" for id in range(1600)])}
+    decode, sizes = reading.decode_on_host, []
+
+    def measured(*arguments):
+        decoded = decode(*arguments)
+        sizes.append(decoded["text"].nbytes)
+        return decoded
+
+    monkeypatch.setattr(reading, "decode_on_host", measured)
+    for batch in mf.Loader(source, 100, columns=columns, max_bytes=MiB, **options):
+        assert batch["text"].tolist() == batch["id"].tolist()
+    assert max(sizes) <= MiB // 4
+
+
 def test_the_default_budget_suits_a_small_device(cpu, large):
     mf.configure(cpu_capacity="16MiB")
     mf.set_resource(mf.DeviceMemory(cpu))
@@ -318,6 +336,9 @@ def test_counters_name_the_stage_that_was_waited_for(device, tmp_path, monkeypat
         ({"columns": {"x": ["id", "reel"]}}, "did you mean 'real'"),
         ({"columns": "id"}, "list of names"),
         ({"columns": []}, "columns is empty"),
+        ({"columns": ["real", mf.Feature("id")]}, "needs a name"),
+        ({"columns": mf.Feature("id")}, "needs a name"),
+        ({"columns": {"x": mf.Feature("real", dtype="float16")}, "fill": 1e9}, "does not suit"),
         ({"columns": None}, "'word' holds strings"),
         ({"columns": ["pair"]}, "'pair' is struct"),
         ({"columns": {"x": ["id", "list"]}}, "cannot be stacked"),
@@ -327,6 +348,8 @@ def test_counters_name_the_stage_that_was_waited_for(device, tmp_path, monkeypat
         ({"columns": {"x": mf.Feature("word", hash_buckets=300, dtype="uint8")}}, "up to 299"),
         ({"columns": {"x": mf.Feature("word", vocabulary=[1])}}, "its vocabulary must be too"),
         ({"columns": {"x": mf.Feature("id", fill=0.5)}}, "fill=0.5 does not suit"),
+        ({"columns": {"x": mf.Feature("real", dtype="float16", fill=1e9)}}, "does not suit"),
+        ({"columns": {"x": mf.Feature("id", vocabulary=["1"])}}, "its vocabulary must be too"),
         ({"fill": {"di": 0}}, "no column 'di'"),
         ({"filters": [("id", ">", 99)]}, "no row passes"),
         ({"rank": 0, "world_size": 4}, r"fewer rows \(3\) than ranks \(4\)"),
@@ -354,6 +377,7 @@ def test_bad_input_is_refused_before_training(cpu, tmp_path, options, cause):
         ({"names": {"a", "b"}}, "name or a list"),
         ({"dtype": "complex64"}, "dtype must be"),
         ({"pad_to": 0}, "at least 1"),
+        ({"hash_buckets": 2**63}, "must be below"),
         ({"vocabulary": {"a", "b"}}, "not a set"),
         ({"vocabulary": ["a", "b", "a"]}, "'a' more than once"),
         ({"vocabulary": []}, "is empty"),
@@ -362,6 +386,11 @@ def test_bad_input_is_refused_before_training(cpu, tmp_path, options, cause):
 def test_bad_features(options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         mf.Feature(**{"names": "a", **options})
+
+
+def test_pickling_says_what_to_do_instead(cpu, small):
+    with pytest.raises(TypeError, match="make one in each process"):
+        pickle.dumps(mf.Loader(small, 8))
 
 
 def test_an_empty_source(cpu, tmp_path):

@@ -106,6 +106,16 @@ def test_set_epoch_keeps_a_restored_position_only_for_its_epoch(cpu, source):
             assert ids_of(resumed) == expected
 
 
+def test_set_epoch_forgets_a_pass_that_was_left_but_not_one_under_way(cpu, source):
+    loader = mf.Loader(source, 8)
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert loader.state_dict()["batches"] == 0
+    for delivered, _ in enumerate(islice(loader, 3), 1):
+        loader.set_epoch(0)
+        assert loader.state_dict()["batches"] == delivered
+
+
 def test_a_pass_under_way_does_not_move_a_loaded_position(cpu, source):
     loader = mf.Loader(source, 8)
     earlier = iter(loader)
@@ -194,3 +204,19 @@ def test_a_damaged_state_changes_nothing(cpu, source, change, cause):
     with pytest.raises(ValueError, match=cause):
         loader.load_state_dict(change(state))
     assert loader.state_dict() == state
+
+
+@pytest.mark.parametrize("column", ["fold", "half"])
+def test_a_filter_that_leaves_as_many_other_rows_is_refused(cpu, tmp_path, column):
+    source = numbered(tmp_path, [10, 10], extra=lambda ids: {"fold": ids % 2, "half": ids // 10})
+    first, second = (mf.Loader(source, 2, filters=[(column, "=", value)]) for value in (0, 1))
+    with pytest.raises(ValueError, match="another data set"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_a_renamed_partition_is_refused(cpu, tmp_path):
+    folder = numbered(tmp_path / "label=0", [4])
+    state = mf.Loader(tmp_path, 2).state_dict()
+    folder.rename(tmp_path / "label=1")
+    with pytest.raises(ValueError, match="another data set"):
+        mf.Loader(tmp_path, 2).load_state_dict(state)

@@ -1,5 +1,6 @@
 """Decoding by pyarrow, on the host."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,18 +12,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memferry.errors import FormatError
+from memferry.parquet.claims import check_column, check_rows
 from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.file import ParquetFile, RowGroup
-from memferry.parquet.layout import READER_OPTIONS
-from memferry.parquet.pages import PageIndex
+from memferry.parquet.layout import READER_OPTIONS, UNVIEWED
+from memferry.parquet.narrowing import in_chunks_of
 from memferry.parquet.workers import under_way
-from memferry.sizes import KiB, MiB
+from memferry.sizes import MiB
 
 # Each batch opens the file and takes the GIL a few times. A remote one also coalesces its requests.
 _LOCAL_BATCH_BYTES = MiB
 _REMOTE_BATCH_BYTES = 16 * MiB
 _ROW_BYTES = 4  # a row takes time to decode, however small its pages are
-_PLAUSIBLE_VALUES = 64  # to a byte; a chunk that claims more has its page headers counted
+# What pyarrow says if a row group has over 2 GiB of strings within lists, maps or structs.
+_TOO_LONG = re.compile("offset overflow|chunked array outputs")
+_FEW_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -106,10 +110,8 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
         return {}
     file, leaves = group.file, list[int]()
     for name in names:
-        stored = file.layout.columns[name]
-        leaves += stored.leaves
-        for leaf, repeated in zip(stored.leaves, stored.repeated, strict=True):
-            _check_claims(group, name, leaf, repeated)
+        leaves += file.layout.columns[name].leaves
+        check_column(group, name)
     try:
         with (
             file.open_for_pyarrow() as source,
@@ -120,7 +122,7 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
                 source, metadata=metadata.get(file), pre_buffer=file.filesystem is not None, **READER_OPTIONS
             )
             metadata[file] = reader.metadata
-            table = reader.read_row_group(group.index, leaves, use_threads=False)
+            table = _read_leaves(reader, group.index, leaves)
             return {name: table[name] for name in names}
     except FormatError:
         for name in names if len(names) > 1 else ():  # to name the column
@@ -128,35 +130,35 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
         raise
 
 
-def _check_claims(group: RowGroup, name: str, leaf: int, repeated: bool) -> None:
-    """pyarrow takes memory for as many values as the footer claims."""
-    fault = group.file.footer.fault_in(group.index, leaf, repeated)
-    count, nbytes = group.file.footer.claim(group.index, leaf)
-    if not fault and count > _PLAUSIBLE_VALUES * (nbytes + KiB):
-        found = PageIndex([group], [[leaf]]).values_found(0)
-        fault = None if found >= count else f"it claims {count:,} values, and its pages hold {found:,}"
-    if fault:
-        raise FormatError(f"{group.describe(name)}: {fault}")
+def _read_leaves(reader: Any, group: int, leaves: list[int]) -> Any:
+    try:
+        return reader.read_row_group(group, leaves, use_threads=False)
+    except pa.ArrowException as error:
+        if not _TOO_LONG.search(str(error)):
+            raise
+    return pa.Table.from_batches(reader.iter_batches(_FEW_ROWS, [group], leaves, use_threads=False))
 
 
 def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
     """A partition's value in every row, or nulls for a column that this file lacks."""
-    if witness := next(iter(group.file.layout.columns.values()), None):  # of the number of rows
-        _check_claims(group, witness.field.name, witness.leaves.start, witness.repeated[0])
+    check_rows(group)
     value = group.file.partition.get(field.name)
     if dataset.partitions is None or field not in dataset.partitions.schema:
         return pa.chunked_array(
             [pa.nulls(group.num_rows, field.type) if value is None else pa.repeat(value, group.num_rows)]
         )
-    dictionary = dataset.partitions.dictionaries[field.name]
-    index = pa.scalar(None if value is None else dictionary.index(value).as_py(), field.type.index_type)
-    return pa.chunked_array([pa.DictionaryArray.from_arrays(pa.repeat(index, group.num_rows), dictionary)])
+    return pa.chunked_array([dataset.partitions.column(field.name, value, group.num_rows)])
 
 
 def _keep(column: Any, mask: np.ndarray[Any, Any]) -> Any:
+    if column.type.id in UNVIEWED:
+        kept = column.cast(UNVIEWED[column.type.id]).filter(mask)
+        return pa.chunked_array(
+            [piece for chunk in kept.chunks for piece in in_chunks_of(column.type, chunk)], column.type
+        )
     try:
         return column.filter(mask)
-    except pa.ArrowNotImplementedError:  # view types have no filter, but can be sliced
+    except pa.ArrowNotImplementedError:  # nested views have no filter, but can be sliced
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
         return pa.chunked_array(
             [chunk for start, end in edges for chunk in column[start:end].chunks], column.type
