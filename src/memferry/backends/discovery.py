@@ -29,7 +29,7 @@ _choose_default: Callable[[], Device] | None = None
 
 def devices() -> list[Device]:
     """Every device: the CUDA ones, then the Vulkan ones, then the CPU ones."""
-    return [*cuda_survey()[0], *[each for each in vulkan_survey()[0] if each not in _released], *_cpus()]
+    return [*cuda_survey()[0], *[each for each in vulkan_survey()[0] if each not in _released], *cpu_devices()]
 
 
 def device(name: Any = None) -> Device:
@@ -48,7 +48,7 @@ def device(name: Any = None) -> Device:
             return known
     kind, index = _parse(name)
     candidates, reason = (
-        (_cpus(), "") if kind == "cpu" else cuda_survey() if kind == "cuda" else vulkan_survey()
+        (cpu_devices(), "") if kind == "cpu" else cuda_survey() if kind == "cuda" else vulkan_survey()
     )
     if index is None and kind == "cuda" and candidates:
         return _current_cuda()
@@ -211,7 +211,7 @@ def started_devices() -> list[Device]:
     ]
 
 
-def _cpus() -> list[Device]:
+def cpu_devices() -> list[Device]:
     count = count_setting("cpu_devices") or 1
     with _discovering:
         for index in range(len(_cpu_devices), count):

@@ -53,7 +53,7 @@ def find_device(device: Any) -> Device:
     local_rank = _variable("LOCAL_RANK")
     if device is not None or local_rank is None or setting("default_device") is not None:
         return discovery.device(device)
-    choices = discovery.cuda_survey()[0] or discovery.devices()
+    choices = discovery.cuda_survey()[0] or discovery.cpu_devices()
     return choices[local_rank % len(choices)]
 
 
