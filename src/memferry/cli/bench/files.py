@@ -233,6 +233,7 @@ class Files:
             times = race({"": _timing(partial(file_peers.save_file, on_device, path), remove)}, 1)
             yield Row(case, "s", time, "save_file, flushed", times[""], self.target(1))
 
+        mf.save(path, on_device)  # the last writer may have been the bare disk
         settle = partial(mf.inspect, path)  # which waits for the save before
         snapshot = _timing(partial(mf.save, path, on_device, wait=False), settle, check)
         times = race({"": snapshot, "to_host": _timing(partial(mf.to_host, on_device), settle)})

@@ -24,7 +24,7 @@ def find_peers(device: mf.Device) -> dict[str, Peer]:
     if device.kind == "cpu":
         return {"NumPy": Peer(np.copy, np.copy)}
     if device.kind == "vulkan":
-        return _wgpu_peers(device)
+        return {}
     peers = {}
     if torch := gpu_torch(device):
         peers["PyTorch"] = Peer(lambda array: torch.from_numpy(array).cuda(), torch.Tensor.cpu)
@@ -37,7 +37,7 @@ def find_peers(device: mf.Device) -> dict[str, Peer]:
     return peers
 
 
-def _wgpu_peers(device: mf.Device) -> dict[str, Peer]:
+def wgpu_peers(device: mf.Device) -> dict[str, Peer]:
     wgpu = installed("wgpu")
     for adapter in wgpu.gpu.enumerate_adapters_sync() if wgpu else ():
         if (adapter.info["backend_type"], adapter.info["device"]) == ("Vulkan", device.model):

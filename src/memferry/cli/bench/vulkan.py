@@ -8,7 +8,7 @@ import memferry as mf
 from memferry.backends.device import backend_of
 from memferry.backends.discovery import cuda_survey
 from memferry.cli.bench.measure import Case, Contender, Row, race, random_bytes, require_equal
-from memferry.cli.bench.peers import default_stream_waiter, link
+from memferry.cli.bench.peers import default_stream_waiter, link, wgpu_peers
 from memferry.cli.bench.transfers import MEDIUM_BYTES, Transfers
 from memferry.sizes import KiB, MiB, format_size
 
@@ -41,7 +41,7 @@ def cuda_twin(device: mf.Device) -> mf.Device | None:
 class VulkanTransfers(Transfers):
     def __init__(self, device: mf.Device) -> None:
         super().__init__(device)
-        self.twin = cuda_twin(device)
+        self.peers, self.twin = wgpu_peers(device), cuda_twin(device)
 
     def on_gpu(self, target: float | None) -> float | None:
         return None if backend_of(self.device).context.adapter.kind == "software" else target
