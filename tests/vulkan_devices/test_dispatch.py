@@ -33,6 +33,16 @@ def test_a_shader_runs_between_copies_that_nobody_waited_for(vulkan, affine, cou
     assert_same(download.result(), words(count) * 3 + 7)
 
 
+@pytest.mark.parametrize("count", [1024, 20 * MiB])
+def test_a_shader_does_not_overwrite_what_a_copy_still_reads(affine, count):
+    array = mf.to_device(words(count))
+    with paused(array.stream):
+        before = mf.to_host(array, wait=False)
+        mf.vulkan.dispatch(affine, [array[-64:]] * 2, groups=1, push=1)
+    assert_same(before.result(), words(count))
+    assert_same(mf.to_host(array[-64:]), words(count)[-64:] + 1)
+
+
 def test_shaders_on_different_streams_follow_each_other(vulkan, affine):
     array, first = mf.to_device(words(999)), vulkan.stream()
     with paused(first):

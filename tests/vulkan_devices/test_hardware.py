@@ -54,9 +54,10 @@ def test_memory_that_is_not_coherent(vulkan, second_device, quirks):
     assert not facts_of(device)["imports_host_memory"]
 
 
-def test_that_test_would_notice_a_missing_flush(second_device, quirks):
-    device = second_device(quirks.without_coherence, staging="mapped")
-    assert mf.to_host(mf.to_device(noise(MiB), device)).tobytes() != noise(MiB).tobytes()
+def test_that_test_would_notice_a_missing_flush(second_device, quirks, affine):
+    array = mf.to_device(noise(MiB, np.uint32), second_device(quirks.without_coherence, staging="mapped"))
+    mf.vulkan.dispatch(affine, [array, array], groups=9, push=1)
+    assert not np.array_equal(mf.to_host(array), noise(MiB, np.uint32) + 1)
 
 
 @pytest.mark.parametrize("advertised", [True, False])
@@ -149,6 +150,7 @@ def test_there_is_no_managed_memory():
     ("sabotage", "cause"),
     [
         ("sys.modules['vulkan'] = None", "[vulkan] extra"),
+        ("sys.modules['vulkan'] = type(sys)('a folder of that name')", "[vulkan] extra"),
         ("sys.meta_path.insert(0, NoLoader())", "libvulkan.so.1, is not installed"),
         ("os.environ.update(VK_DRIVER_FILES='none.json', VK_ICD_FILENAMES='none.json')", "no Vulkan driver"),
         ("import vulkan; vulkan.vkEnumerateInstanceVersion = lambda: 0x401000", "loader has Vulkan 1.1"),

@@ -29,7 +29,11 @@ _choose_default: Callable[[], Device] | None = None
 
 def devices() -> list[Device]:
     """Every device: the CUDA ones, then the Vulkan ones, then the CPU ones."""
-    return [*cuda_survey()[0], *[each for each in vulkan_survey()[0] if each not in _released], *cpu_devices()]
+    return [
+        *cuda_survey()[0],
+        *[each for each in vulkan_survey()[0] if each not in _released],
+        *cpu_devices(),
+    ]
 
 
 def device(name: Any = None) -> Device:
@@ -154,9 +158,11 @@ def vulkan_survey() -> tuple[list[Device], str]:
 def require_vulkan() -> None:
     """Load the binding, which loads Vulkan's loader but no driver."""
     try:
-        import_extra("vulkan")
+        binding = import_extra("vulkan")
     except OSError as error:
         raise DeviceError("the Vulkan loader, libvulkan.so.1, is not installed") from error
+    if not hasattr(binding, "lib"):
+        raise ImportError(f"{binding!r} is not the Vulkan binding: install memferry's [vulkan] extra")
 
 
 @cache

@@ -11,6 +11,7 @@ cdef struct Mailbox:
 cdef int adopt(Job job) except -1
 cdef int let_go(Job job) except -1
 cdef list jobs_writing(View view)
+cdef list jobs_using(View view)
 cdef void _put(Mailbox* box, void* job) noexcept nogil
 cdef void* _take_all(Mailbox* box, bint wait) noexcept nogil
 cdef void* _let_go_of(void* adopted) except? NULL

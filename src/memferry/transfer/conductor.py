@@ -4,6 +4,7 @@ The conductor thread makes their driver calls and never takes the GIL. It passes
 thread, which drops the arrays that they kept alive.
 """
 
+import itertools
 import os
 import threading
 
@@ -65,6 +66,19 @@ def jobs_writing(view: View) -> list[Job] | None:
         if not job.finished and job.cargo.writes_to(view):
             writers.append(job)
     return writers
+
+
+def jobs_using(view: View) -> list[Job]:
+    """The unfinished jobs that read or write the device memory of `view`."""
+    job = cython.declare(Job)
+    end = cython.declare(View)
+    users = []
+    for job in list(_in_flight):
+        for end in () if job.finished else itertools.chain.from_iterable(job.cargo.pairs):
+            if end is not None and end.device is view.device and end.low < view.high and view.low < end.high:
+                users.append(job)
+                break
+    return users
 
 
 def _put(box: cython.pointer, job: cython.p_void) -> None:

@@ -1,6 +1,5 @@
 from memferry.arrays.view cimport View
 from memferry.backends.device cimport Stream
-from memferry.transfer.route cimport Precedence
 
 
 cdef class Operands:

@@ -5,6 +5,7 @@ from typing import Any
 
 import cython
 from cython.cimports.memferry.arrays.frameworks import lookup
+from cython.cimports.memferry.transfer.conductor import jobs_using
 from cython.cimports.memferry.transfer.route import new_precedence
 
 from memferry.arrays.array import Array
@@ -47,6 +48,7 @@ class Operands:
         before = new_precedence()
         for view in self._views:
             before.add_users_of(view, True)
+            before.jobs = (before.jobs or []) + jobs_using(view)  # readers too, as the work may write
         before.impose_on(self.stream)
         for view in self._views:
             view.buffer.used_on(self.stream)

@@ -35,7 +35,7 @@ def dispatch(
     ids or names of specialisation constants to values; each distinct set is compiled once.
 
     The shader runs on `stream`, by default the first array's, after the earlier copies and shaders that
-    write its arrays. Later ones wait for it. The arrays may be dropped at once.
+    use its arrays. Later ones wait for it. The arrays may be dropped at once.
     """
     code = _code_of(spirv)
     interface = _interface_of(code)
