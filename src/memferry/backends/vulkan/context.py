@@ -9,7 +9,7 @@ import vulkan as vk
 from memferry.backends.vulkan.instance import BUDGET, HOST_IMPORT, Adapter, number_of, translated
 from memferry.errors import DeviceError
 
-# Whatever a compute shader may ask for. With robust access, a stray index stays within the shader's arrays.
+# Whatever a compute shader may ask for. With robust access, a stray index cannot lose the device.
 _WANTED_FEATURES = (
     "maintenance4",
     "robustBufferAccess",
