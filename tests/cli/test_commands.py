@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import memferry as mf
-from memferry.cli.bench import measure, neighbours, pooling
+from memferry.cli.bench import beside, measure
+from memferry.cli.bench.pooling import cases as pooling
 from memferry.cli.main import app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "round_trip.py"
@@ -18,7 +19,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "round_trip.py"
 def brief(monkeypatch):
     monkeypatch.setattr(measure, "ROUNDS", 1)
     monkeypatch.setattr(measure, "ROUND_S", 0.002)
-    monkeypatch.setattr(neighbours, "WINDOW_S", 0.02)
+    monkeypatch.setattr(beside, "WINDOW_S", 0.02)
 
 
 def run(*arguments):

@@ -7,8 +7,8 @@ import torch
 from support import SIZES, MiB, assert_same, eventually, noise, run_python
 
 import memferry as mf
-from memferry.cli.bench.file_peers import evict
-from memferry.cli.bench.files import MEMORY_PROBE
+from memferry.cli.bench.disk import evict
+from memferry.cli.bench.files.cases import MEMORY_PROBE
 from memferry.files import sources
 from memferry.testing import paused
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from support import KiB, MiB, assert_same, noise
 
 import memferry as mf
-from memferry.cli.bench.file_peers import evict
+from memferry.cli.bench.disk import evict
 from memferry.files.safetensors import NAMES
 
 

@@ -3,7 +3,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from memferry.cli.bench import loader_table, measure
+from memferry.cli.bench import measure
+from memferry.cli.bench.loader import table
 from memferry.cli.main import app
 
 
@@ -11,7 +12,7 @@ from memferry.cli.main import app
 def bench(cpu, monkeypatch):
     monkeypatch.setattr(measure, "ROUNDS", 1)
     monkeypatch.setattr(measure, "ROUND_S", 0.002)
-    monkeypatch.setattr(loader_table, "GROUP_ROWS", 100)
+    monkeypatch.setattr(table, "GROUP_ROWS", 100)
     command = ["bench", "loader", "--largest", "128KiB", "--json"]
     return lambda *options: CliRunner().invoke(app, [*command, *options], catch_exceptions=False)
 
@@ -28,6 +29,6 @@ def test_every_case_gives_a_comparison(bench):
 
 
 def test_wrong_rows_are_noticed(bench, monkeypatch):
-    monkeypatch.setitem(loader_table.COLUMNS, "dense", loader_table.DENSE[::-1])
+    monkeypatch.setitem(table.COLUMNS, "dense", table.DENSE[::-1])
     result = bench("--only", "epoch")
     assert (result.exit_code, "differ" in result.stderr) == (1, True)

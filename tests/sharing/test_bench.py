@@ -5,9 +5,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from memferry.cli.bench import sharing
-from memferry.cli.bench.sharing_programs import every_order
-from memferry.cli.bench.sharing_turns import run_in_turns
+from memferry.cli.bench.sharing import cases as sharing
+from memferry.cli.bench.sharing.programs import every_order
+from memferry.cli.bench.sharing.turns import run_in_turns
 from memferry.cli.main import app
 
 
@@ -41,7 +41,7 @@ def test_the_allocators_of_several_processes_are_compared():
 def test_programs_take_turns_once_all_have_started(tmp_path):
     code = """
 import sys
-from memferry.cli.bench.sharing_turns import report, take_turn
+from memferry.cli.bench.sharing.turns import report, take_turn
 log = open(sys.argv[2], "ab", buffering=0)
 log.write(b".")
 for letter in sys.argv[1]:

@@ -13,7 +13,7 @@ from support import GiB, MiB, eventually
 
 import memferry as mf
 from memferry.backends.discovery import cuda_survey
-from memferry.cli.bench.sharing import run_program
+from memferry.cli.bench.sharing.cases import run_program
 from memferry.testing import paused
 from memferry.traces.reading import read_trace
 

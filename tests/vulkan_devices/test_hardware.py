@@ -298,7 +298,8 @@ def test_info_shows_the_memory_types_and_their_uses(vulkan):
 def test_the_benchmark_compares_with_wgpu_and_another_back_end():
     code = """
         import memferry as mf
-        from memferry.cli.bench import measure, vulkan
+        from memferry.cli.bench import measure
+        from memferry.cli.bench.transfers import vulkan
         from memferry.cli.main import app
         twin = vulkan.cuda_twin
         vulkan.cuda_twin = lambda device: twin(device) or mf.device("cpu:0")

@@ -13,13 +13,13 @@ import typer
 import memferry as mf
 from memferry.cli import info as information
 from memferry.cli import traces
-from memferry.cli.bench import alloc as alloc_cases
-from memferry.cli.bench import pooling as pooling_cases
-from memferry.cli.bench import priming as priming_cases
-from memferry.cli.bench import transfers as transfer_cases
-from memferry.cli.bench import vulkan as vulkan_cases
+from memferry.cli.bench.alloc import cases as alloc_cases
 from memferry.cli.bench.measure import Case
+from memferry.cli.bench.pooling import cases as pooling_cases
+from memferry.cli.bench.priming import cases as priming_cases
 from memferry.cli.bench.report import run_cases
+from memferry.cli.bench.transfers import cases as transfer_cases
+from memferry.cli.bench.transfers import vulkan as vulkan_cases
 from memferry.errors import import_extra
 from memferry.sizes import KiB, parse_size
 
@@ -108,7 +108,7 @@ def parquet(
     """Time read_parquet on files of many shapes and writers, beside pyarrow on a thread pool."""
     with _plain_errors():
         import_extra("pyarrow", "parquet")
-    from memferry.cli.bench.parquet import cases
+    from memferry.cli.bench.parquet.cases import cases
 
     _run_sized(cases, device, largest, only, as_json)
 
@@ -128,7 +128,7 @@ def loader(
     """Time the Loader and prefetch, alone and feeding a training step."""
     with _plain_errors():
         import_extra("pyarrow", "parquet")
-    from memferry.cli.bench.loader import cases
+    from memferry.cli.bench.loader.cases import cases
 
     _run_sized(cases, device, largest, only, as_json)
 
@@ -146,7 +146,7 @@ def files(
     device: DeviceName = None, largest: Largest = "4GiB", only: Only = "", as_json: AsJson = False
 ) -> None:
     """Time loading and saving raw files and checkpoints, in the folder for temporary files."""
-    from memferry.cli.bench.files import cases
+    from memferry.cli.bench.files.cases import cases
 
     _run_sized(cases, device, largest, only, as_json)
 
@@ -159,7 +159,7 @@ def sharing(
     as_json: AsJson = False,
 ) -> None:
     """Run PyTorch, CuPy, Numba and JAX on one GPU, with and without mf.share()."""
-    from memferry.cli.bench.sharing import cases
+    from memferry.cli.bench.sharing.cases import cases
 
     with _plain_errors():
         place = mf.device(device)

@@ -136,6 +136,17 @@ def gpu_torch(device: mf.Device) -> Any:
     return torch
 
 
+def torch_on(device: mf.Device) -> Any:
+    """PyTorch, if it can use `device`."""
+    torch = installed("torch")
+    is_usable = torch and (device.kind == "cpu" or (device.kind == "cuda" and torch.cuda.is_available()))
+    return torch if is_usable else None
+
+
+def torch_name(device: mf.Device) -> str:
+    return "cpu" if device.kind == "cpu" else device.name
+
+
 def gpu_cupy(device: mf.Device) -> Any:
     """CuPy, set to `device`, if it can use that."""
     cupy = installed("cupy") if device.kind == "cuda" else None

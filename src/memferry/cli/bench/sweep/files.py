@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.file_peers import flush, torch_name
-from memferry.cli.bench.measure import Case, Row, installed, require_equal
+from memferry.cli.bench.disk import flush
+from memferry.cli.bench.measure import Case, Row, installed, require_equal, torch_name
 from memferry.cli.bench.sweep.arrays import holds, matrix_of
 from memferry.cli.bench.sweep.libraries import Job, Library, Sweep
 from memferry.sizes import format_size

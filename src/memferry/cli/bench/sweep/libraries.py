@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.file_peers import torch_name
-from memferry.cli.bench.measure import Contender, Row, against_fastest, installed, race
+from memferry.cli.bench.measure import Contender, Row, against_fastest, installed, race, torch_name
 from memferry.cli.bench.peers import Peer, default_stream_waiter, find_peers, wgpu_peers
 
 ROUND_S = 0.008

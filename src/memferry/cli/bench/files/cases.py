@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench import file_peers
-from memferry.cli.bench.file_peers import TUNED, Disk, evict, flush, torch_on
+from memferry.cli.bench.disk import Disk, evict, flush
+from memferry.cli.bench.files import peers as file_peers
+from memferry.cli.bench.files.peers import TUNED
 from memferry.cli.bench.measure import (
     Case,
     Contender,
@@ -23,6 +24,7 @@ from memferry.cli.bench.measure import (
     race,
     random_bytes,
     require_equal,
+    torch_on,
 )
 from memferry.cli.bench.peers import default_stream_waiter, find_peers, link
 from memferry.sizes import GiB, KiB, MiB, format_size

@@ -1,4 +1,4 @@
-"""The cases of `memferry bench alloc` for waste and for NumPy's arrays."""
+"""NumPy's arrays on our pool, beside its own allocator."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -8,31 +8,10 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench import trainings
 from memferry.cli.bench.measure import Contender, Row, race, require_equal
-from memferry.memory.recipes import parse
 from memferry.sizes import KiB, MiB, format_size
-from memferry.traces.replay import play
 
 NUMPY_BYTES = (64, KiB, 16 * KiB, 32 * KiB, 256 * KiB, MiB, 8 * MiB, 64 * MiB, 256 * MiB)
-
-
-def waste(torch: Any, device: mf.Device) -> Iterator[Row]:
-    for name in trainings.TRAININGS:
-        recording = trainings.record(torch, name)
-        used_bytes = recording.peak_used_bytes
-        for label, pool in (
-            ("Pool", mf.Pool(mf.DriverPool(device))),
-            ("default pool", parse("device", "pool").build(device)),
-        ):
-            if not play(recording.script, pool).completed:
-                raise mf.OutOfMemory(f"the {name} training's allocations do not fit")
-            stats = pool.stats()
-            require_equal(stats.peak_bytes, used_bytes)
-            pool.trim()
-            case = f"Waste, {label}, {name} training that uses {format_size(used_bytes)}"
-            theirs = recording.peak_reserved_bytes - used_bytes
-            yield Row(case, "B", stats.peak_reserved_bytes - used_bytes, "PyTorch", theirs, 2)
 
 
 def numpy_arrays(largest_bytes: int) -> Iterator[Row]:

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 import memferry as mf
 from memferry.cli.bench import tables
+from memferry.cli.bench.beside import launches_beside
 from memferry.cli.bench.measure import Case, Contender, Row, gpu_torch, installed, race
-from memferry.cli.bench.neighbours import launches_beside
-from memferry.cli.bench.parquet_peers import Baseline
+from memferry.cli.bench.parquet.peers import Baseline
 from memferry.parquet import nvcomp
 from memferry.parquet.reader import SCRATCH_BYTES, read_parquet
 from memferry.parquet.workers import in_parallel

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 
 import memferry as mf
 from memferry.cli.bench.measure import Case, Result, Row
-from memferry.cli.bench.sharing_turns import Failure, run_in_turns
+from memferry.cli.bench.sharing.turns import Failure, run_in_turns
 from memferry.sharing.jax import ALLOCATOR, PREALLOCATE
 
-# The arrangements, as `sharing_programs` names them and as a user would write them.
+# The arrangements, as `programs` names them and as a user would write them.
 CALLS = {
     "unshared": "unshared",
     "default": "share()",
@@ -55,12 +55,12 @@ class Outcome:
 def run_program(
     device: mf.Device, program: str, arrangements: Sequence[str], **options: Any
 ) -> dict[str, Any]:
-    """What a function of `sharing_programs` returns under each arrangement. It sees `device` alone."""
+    """What a function of `programs` returns under each arrangement. It sees `device` alone."""
     environment = {name: value for name, value in os.environ.items() if name not in (ALLOCATOR, PREALLOCATE)}
     visible = environment.get("CUDA_VISIBLE_DEVICES")
     chosen = visible.split(",")[device.index] if visible else str(device.index)
     environment["CUDA_VISIBLE_DEVICES"] = chosen if device.kind == "cuda" else ""
-    command = [sys.executable, "-X", "faulthandler", "-m", "memferry.cli.bench.sharing_programs"]
+    command = [sys.executable, "-X", "faulthandler", "-m", "memferry.cli.bench.sharing.programs"]
     patience_s = options.pop("patience_s", PATIENCE_S) + options.get("seconds", 0)
     commands = {name: [*command, json.dumps([program, name, patience_s, options])] for name in arrangements}
     return run_in_turns(commands, environment)

@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.alloc import Player, Script, _dropping, _scripts, _seconds_per_step
+from memferry.cli.bench.churn import Player, Script, dropping, scripts, seconds_per_step
 from memferry.cli.bench.measure import Contender, gpu_cupy, gpu_torch, installed, race
-from memferry.cli.bench.sharing_libraries import ROW_BYTES, Library, libraries
-from memferry.cli.bench.sharing_training import training
-from memferry.cli.bench.sharing_turns import report, take_turn
+from memferry.cli.bench.sharing.libraries import ROW_BYTES, Library, libraries
+from memferry.cli.bench.sharing.training import training
+from memferry.cli.bench.sharing.turns import report, take_turn
 from memferry.sharing.jax import PREALLOCATE
 from memferry.sizes import GiB
 
@@ -148,7 +148,7 @@ def _sums(cupy: Any) -> dict[str, Contender]:
 
 
 def _under(cupy: Any, allocator: Any) -> Player:
-    play = _dropping(partial(cupy.empty, dtype=np.uint8))
+    play = dropping(partial(cupy.empty, dtype=np.uint8))
 
     def play_under(script: Script) -> None:
         with cupy.cuda.using_allocator(allocator):
@@ -158,15 +158,15 @@ def _under(cupy: Any, allocator: Any) -> Player:
 
 
 def _time(players: dict[str, Player], samples: dict[str, dict[str, list[float]]], call: str) -> None:
-    for pattern, script in _scripts(GiB).items():
-        for name, seconds in _seconds_per_step(players, script[:ALLOCATION_STEPS], rounds=1).items():
+    for pattern, script in scripts(GiB).items():
+        for name, seconds in seconds_per_step(players, script[:ALLOCATION_STEPS], rounds=1).items():
             samples.setdefault(f"{call}, {pattern}", {}).setdefault(name, []).append(seconds)
 
 
 def allocation(arrangement: str) -> dict[str, Any]:
     """CuPy can change its allocator at any time, so its rivals all run in one process, which is fairer."""
     cupy, torch = gpu_cupy(mf.device()), gpu_torch(mf.device())
-    tensors = {arrangement: _dropping(partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda")))}
+    tensors = {arrangement: dropping(partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda")))}
     arrays = {}
     if arrangement == "pool":
         allocators = {"pool": cupy.cuda.get_allocator(), "frugal": cupy.get_default_memory_pool().malloc}

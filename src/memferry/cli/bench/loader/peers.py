@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from memferry.cli.bench.loader_table import ClickLog
+from memferry.cli.bench.loader.table import ClickLog
 from memferry.cli.bench.tables import DENSE, SPARSE
 from memferry.system.limits import cpu_share
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import memferry as mf
 from memferry.cli.bench.measure import gpu_torch
-from memferry.cli.bench.sharing_turns import take_turn
+from memferry.cli.bench.sharing.turns import take_turn
 
 CLASSES = 100
 DISTINCT_BATCHES = 4

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench import neighbours
 from memferry.cli.bench.measure import (
     Case,
     Contender,
@@ -20,6 +19,7 @@ from memferry.cli.bench.measure import (
     require_equal,
 )
 from memferry.cli.bench.peers import Peer, default_stream_waiter, find_peers, link
+from memferry.cli.bench.transfers import neighbours
 from memferry.sizes import GiB, KiB, MiB, format_size
 from memferry.transfer.staging import staging_for
 

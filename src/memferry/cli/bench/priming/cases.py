@@ -1,4 +1,4 @@
-"""`memferry bench priming`: does filling the driver's pool at start-up pay?"""
+"""The cases of `memferry bench priming`."""
 
 import multiprocessing
 import statistics

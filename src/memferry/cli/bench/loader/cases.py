@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import memferry as mf
-from memferry.cli.bench import loader_steps
-from memferry.cli.bench.loader_peers import TunedLoader, plain_batches
-from memferry.cli.bench.loader_table import COLUMNS, ClickLog
+from memferry.cli.bench.loader import steps
+from memferry.cli.bench.loader.peers import TunedLoader, plain_batches
+from memferry.cli.bench.loader.table import COLUMNS, ClickLog
 from memferry.cli.bench.measure import Case, Contender, Row, gpu_cupy, gpu_torch, installed, race
 from memferry.cli.bench.tables import DENSE, SPARSE
 from memferry.errors import import_extra
@@ -38,8 +38,8 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
     return {
         "epoch": partial(epochs, log),
         "small batches": partial(small_batches, log),
-        "DLRM": partial(loader_steps.dlrm, log, LARGE_BATCH),
-        "prefetch": partial(loader_steps.images, torch, device, largest_bytes),
+        "DLRM": partial(steps.dlrm, log, LARGE_BATCH),
+        "prefetch": partial(steps.images, torch, device, largest_bytes),
         "start-up": partial(start_up, log, min(FILE_COUNT, max(largest_bytes // (64 * KiB), 1))),
     }
 

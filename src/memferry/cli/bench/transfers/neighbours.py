@@ -1,22 +1,15 @@
 """The cases of `memferry bench transfers` in which something else runs at the same time."""
 
-import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from itertools import compress
 from typing import Any
 
-import numpy as np
-
 import memferry as mf
+from memferry.cli.bench.beside import launcher, launches_beside, p99, repeating, time_window
 from memferry.cli.bench.measure import Case, Contender, Row, gpu_torch, race, random_bytes, require_equal
 from memferry.cli.bench.peers import link
 from memferry.sizes import KiB, MiB, format_size
-
-WINDOW_S = 1.0
 
 
 def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
@@ -27,37 +20,6 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
         found["offload beside compute"] = partial(offload, torch, device, largest_bytes)
         found["32 threads beside uploads"] = partial(many_threads, torch, device, batch_bytes)
     return found
-
-
-@contextmanager
-def repeating(action: Callable[[], object]) -> Iterator[list[float]]:
-    """Run `action` over and over in another thread. Yields the list of how long each call took."""
-    stop, times = threading.Event(), list[float]()
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(_time_calls, action, stop.is_set, times)
-        try:
-            yield times
-        finally:
-            stop.set()
-            running.result()
-
-
-def _time_calls(action: Callable[[], object], is_over: Callable[[], bool], times: list[float]) -> list[float]:
-    while not times or not is_over():
-        started = time.perf_counter()
-        result = action()
-        times.append(time.perf_counter() - started)
-        del result
-    return times
-
-
-def _time_window(action: Callable[[], object]) -> list[float]:
-    deadline = time.perf_counter() + WINDOW_S
-    return _time_calls(action, lambda: time.perf_counter() > deadline, [])
-
-
-def _p99(times: list[float]) -> float:
-    return float(np.percentile(times, 99))
 
 
 def _checked_upload(device: mf.Device, data: Any) -> Callable[[], object]:
@@ -77,42 +39,12 @@ def beside_spinner(device: mf.Device, nbytes: int) -> Iterator[Row]:
     )
 
 
-def _launcher(torch: Any) -> Callable[[], object]:
-    launch = partial(torch.zeros(1, device="cuda").add_, 1)
-    launch()
-    return launch
-
-
-def launches_beside(
-    torch: Any,
-    action: Callable[[], object],
-    case: str,
-    share: float,
-    counts: Callable[[], bool] = lambda: True,
-) -> tuple[list[Row], float]:
-    """The p99 of the launches that count, their rate, and what `action` takes."""
-    launch, counted = _launcher(torch), list[bool]()
-
-    def noted() -> None:
-        counted.append(counts())
-        launch()
-
-    idle = _time_window(noted)
-    counted.clear()
-    with repeating(action) as calls:
-        started, before = time.perf_counter(), len(calls)
-        busy = list(compress(_time_window(noted), counted))
-        action_s = (time.perf_counter() - started) / max(len(calls) - before, 1)
-    rate = Row(f"{case}, rate", "/s", len(busy) / sum(busy), "idle", len(idle) / sum(idle), share)
-    return [Row(f"{case}, p99", "s", _p99(busy), "limit", 100e-6, 1), rate], action_s
-
-
 def launches(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
     data = random_bytes(nbytes)
     case = f"Launches beside {format_size(nbytes)} uploads"
     (latency, rate), uploads_s = launches_beside(torch, _checked_upload(device, data), case, 0.6)
     with repeating(torch.from_numpy(data).cuda):
-        plain = _time_window(_launcher(torch))
+        plain = time_window(launcher(torch))
     link_s = race({"link": link(device, data, True)})["link"]
     yield from (latency, rate)
     yield Row(rate.case, "/s", rate.ours, "beside .cuda()", len(plain) / sum(plain))
@@ -150,21 +82,21 @@ def many_threads(torch: Any, device: mf.Device, nbytes: int) -> Iterator[Row]:
     results = [random_bytes(64 * KiB, seed) for seed in range(32)]
     tensors = mf.to_device(results, device, framework="torch")
 
-    def p99(download: Callable[[Any], Any], upload: Callable[[], object]) -> float:
+    def tail_s(download: Callable[[Any], Any], upload: Callable[[], object]) -> float:
         def work(tensor: Any, expected: Any) -> list[float]:
-            times = _time_window(partial(download, tensor))
+            times = time_window(partial(download, tensor))
             require_equal(download(tensor), expected)
             return times
 
         with repeating(upload), ThreadPoolExecutor(32) as threads:
-            return _p99([sample for times in threads.map(work, tensors, results) for sample in times])
+            return p99([sample for times in threads.map(work, tensors, results) for sample in times])
 
     upload = _checked_upload(device, data)
     plain = {
-        ".cpu() beside .cuda()": p99(torch.Tensor.cpu, torch.from_numpy(data).cuda),
-        ".cpu() beside to_device": p99(torch.Tensor.cpu, upload),
+        ".cpu() beside .cuda()": tail_s(torch.Tensor.cpu, torch.from_numpy(data).cuda),
+        ".cpu() beside to_device": tail_s(torch.Tensor.cpu, upload),
     }
     for label, framework in (("", "numpy"), (", PyTorch", "torch")):
-        latency = p99(partial(mf.to_host, framework=framework), upload)
+        latency = tail_s(partial(mf.to_host, framework=framework), upload)
         for name, theirs in plain.items():
             yield Row(f"32 threads download 64 KiB beside uploads, p99{label}", "s", latency, name, theirs, 1)

@@ -1,4 +1,4 @@
-"""`memferry bench pooling`: small trainings whose every batch takes host, pinned and device buffers."""
+"""The cases of `memferry bench pooling`."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -9,7 +9,7 @@ from memferry.backends.device import backend_of
 from memferry.backends.discovery import cuda_survey
 from memferry.cli.bench.measure import Case, Contender, Row, race, random_bytes, require_equal
 from memferry.cli.bench.peers import default_stream_waiter, link, wgpu_peers
-from memferry.cli.bench.transfers import MEDIUM_BYTES, Transfers
+from memferry.cli.bench.transfers.cases import MEDIUM_BYTES, Transfers
 from memferry.sizes import KiB, MiB, format_size
 
 SMALL_BYTES, LARGE_BYTES = 4 * KiB, 512 * MiB

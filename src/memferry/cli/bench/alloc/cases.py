@@ -3,14 +3,17 @@
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench import toolkit
+from memferry.cli.bench.alloc.numpy_arrays import numpy_arrays
+from memferry.cli.bench.alloc.traces import replay_and_report
+from memferry.cli.bench.alloc.waste import waste
+from memferry.cli.bench.churn import Player, Script, dropping, scripts, seconds_per_step
 from memferry.cli.bench.measure import (
     Case,
     Contender,
@@ -24,15 +27,8 @@ from memferry.cli.bench.measure import (
     require_equal,
 )
 from memferry.cli.bench.peers import cuda_driver
-from memferry.cli.bench.traces import replay_and_report
 from memferry.memory.recipes import POOL_TYPES
 from memferry.sizes import GiB, KiB, MiB, format_size
-
-STEPS = 20_000
-
-# Which slot to replace, and with how many bytes.
-Script = list[tuple[int, int]]
-Player = Callable[[Script], None]
 
 
 def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
@@ -43,33 +39,11 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
         "traces": partial(replay_and_report, largest_bytes),
         "import": import_time,
         "adaptors": partial(adaptors, device, largest_bytes),
-        "NumPy": partial(toolkit.numpy_arrays, largest_bytes),
+        "NumPy": partial(numpy_arrays, largest_bytes),
     }
     if torch := gpu_torch(device):
-        found["waste"] = partial(toolkit.waste, torch, device)
+        found["waste"] = partial(waste, torch, device)
     return found
-
-
-def _scripts(largest_bytes: int) -> dict[str, Script]:
-    """One size again and again; and 500 live blocks, log-uniform from 256 B to 16 MiB, replaced at random."""
-    random = np.random.default_rng(0)
-    sizes = np.exp2(random.uniform(8, np.log2(max(largest_bytes // 64, 512)), STEPS)).astype(int)
-    return {
-        "same size": [(0, 4 * KiB)] * STEPS,
-        "random churn": list(zip(random.integers(0, 500, STEPS).tolist(), sizes.tolist(), strict=True)),
-    }
-
-
-def _dropping(allocate: Callable[[int], object]) -> Player:
-    """For allocators whose blocks are freed with their Python object."""
-    live: list[object] = [None] * 500
-
-    def play(script: Script) -> None:
-        for slot, nbytes in script:
-            live[slot] = None
-            live[slot] = allocate(nbytes)
-
-    return play
 
 
 def _by_address(resource: Any) -> Player:
@@ -88,13 +62,13 @@ def _by_address(resource: Any) -> Player:
 
 def _peers(device: mf.Device, kind: str) -> dict[str, Player]:
     if device.kind != "cuda":
-        return {"NumPy": _dropping(partial(np.empty, dtype=np.uint8))}
+        return {"NumPy": dropping(partial(np.empty, dtype=np.uint8))}
     peers = {}
     if cupy := gpu_cupy(device):
-        peers["CuPy"] = _dropping(cupy.cuda.alloc if kind == "device" else cupy.cuda.alloc_pinned_memory)
+        peers["CuPy"] = dropping(cupy.cuda.alloc if kind == "device" else cupy.cuda.alloc_pinned_memory)
     if torch := gpu_torch(device):
         place = {"device": torch.device("cuda")} if kind == "device" else {"pin_memory": True}
-        peers["PyTorch"] = _dropping(partial(torch.empty, dtype=torch.uint8, **place))
+        peers["PyTorch"] = dropping(partial(torch.empty, dtype=torch.uint8, **place))
     if rmm := installed("rmm"):
         cuda_driver(device)
         source = rmm.mr.CudaMemoryResource() if kind == "device" else rmm.mr.PinnedHostMemoryResource()
@@ -104,12 +78,6 @@ def _peers(device: mf.Device, kind: str) -> dict[str, Player]:
             pool = rmm.mr.PoolMemoryResource(source, 2 * GiB)
             peers["RMM binning"] = _by_address(rmm.mr.BinningMemoryResource(pool, 8, 20))
     return peers
-
-
-def _seconds_per_step(players: dict[str, Player], script: Script, rounds: int = 0) -> dict[str, float]:
-    return race(
-        {name: Contender(play, lambda: script, repeats=len(script)) for name, play in players.items()}, rounds
-    )
 
 
 def _check_blocks(resource: mf.Resource, script: Script) -> None:
@@ -130,17 +98,17 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
         buffer = resource.allocate(nbytes)
         return buffer, buffer.ptr
 
-    for pattern, script in _scripts(largest_bytes).items():
+    for pattern, script in scripts(largest_bytes).items():
         case = f"Allocate and free, {kind}, {pattern}"
         others = {
             f", {name}": POOL_TYPES[name](mf.DriverPool(device))
             for name in POOL_TYPES
             if name != "pool" and kind == "device"
         }
-        players = {label: _dropping(each.allocate) for label, each in {"": resource, **others}.items()}
+        players = {label: dropping(each.allocate) for label, each in {"": resource, **others}.items()}
         if kind == "pinned":
-            players[", address read"] = _dropping(with_address)
-        times = _seconds_per_step(players | peers, script)
+            players[", address read"] = dropping(with_address)
+        times = seconds_per_step(players | peers, script)
         for label in players:
             yield from against_fastest(
                 case + label, times[label], {name: times[name] for name in peers}, 2 if on_gpu else None
@@ -149,7 +117,7 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
             _check_blocks(other, script)
         # Every other block is freed, which leaves as many gaps as there are live blocks.
         crowd = [resource.allocate(256) for _ in range(2 * crowd_size)][::2]
-        crowded = _seconds_per_step({"ours": _dropping(resource.allocate)}, script)["ours"]
+        crowded = seconds_per_step({"ours": dropping(resource.allocate)}, script)["ours"]
         _check_blocks(resource, script)
         yield Row(f"{case}, {len(crowd):,} live", "s", crowded, "with few live", times[""], 0.5)
         del crowd
@@ -158,8 +126,8 @@ def blocks(device: mf.Device, kind: str, largest_bytes: int) -> Iterator[Row]:
 def adaptors(device: mf.Device, largest_bytes: int) -> Iterator[Row]:
     pool = mf.Pool(mf.DriverPool(device))
     stacks = {"bare": pool, "Limit": mf.Limit(pool, "100%"), "Statistics": mf.Statistics(pool)}
-    players = {name: _dropping(stack.allocate) for name, stack in stacks.items()}
-    times = _seconds_per_step(players, _scripts(largest_bytes)["same size"], rounds=15)
+    players = {name: dropping(stack.allocate) for name, stack in stacks.items()}
+    times = seconds_per_step(players, scripts(largest_bytes)["same size"], rounds=15)
     for name in ("Limit", "Statistics"):
         yield Row(
             f"{name} adds to an allocation and its free",

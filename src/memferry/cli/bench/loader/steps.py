@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.loader_table import ClickLog
+from memferry.cli.bench.loader.table import ClickLog
 from memferry.cli.bench.measure import Contender, Row, race, require_equal
 from memferry.cli.bench.tables import CARDINALITIES, DENSE
 from memferry.sizes import format_size

@@ -1,0 +1,1 @@
+"""`memferry bench files`: loading and saving raw files and checkpoints."""

@@ -1,0 +1,1 @@
+"""`memferry bench pooling`: small trainings whose every batch takes host, pinned and device buffers."""

@@ -1,0 +1,1 @@
+"""`memferry bench priming`: does filling the driver's pool at start-up pay?"""

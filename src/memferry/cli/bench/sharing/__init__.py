@@ -1,0 +1,1 @@
+"""`memferry bench sharing`: several libraries on one GPU, with and without `share`."""

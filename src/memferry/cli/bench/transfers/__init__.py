@@ -1,0 +1,1 @@
+"""`memferry bench transfers`: uploads and downloads, alone and beside other work."""
