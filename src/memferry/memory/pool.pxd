@@ -39,7 +39,8 @@ cdef class Pool(Resource):
     cdef int _grow(self, Arena* arena, size_t nbytes, StreamRef* stream, Range** found) noexcept nogil
     cdef int _add_slab(self, Arena* arena, size_t nbytes, int size_class, StreamRef* stream, Range** found) noexcept nogil
     cdef bint _may_fence(self) noexcept nogil
-    cdef void _await_parked(self, int64_t patience_ns) noexcept nogil
+    cdef int _await_parked(self, int64_t patience_ns, bint interruptible=*) noexcept nogil
+    cdef int _run_signal_handlers(self) noexcept
     cdef bint _holds_too_much(self) noexcept nogil
     cdef void _shed_parked(self) noexcept nogil
     cdef size_t _shed(self, bint everything, bint parked_too=*) noexcept nogil

@@ -1,9 +1,10 @@
 """The pool: it takes slabs from its upstream, splits them for requests and merges what comes back."""
 
 import cython
+from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import calloc, free
-from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK, StreamRef
+from cython.cimports.memferry.backends.base import AT_CAP, DEVICE, NO_MEMORY, OK, RAISED, StreamRef
 from cython.cimports.memferry.memory import captures, ranges, slabs
 from cython.cimports.memferry.memory.allocator import ALIGNMENT, Block
 from cython.cimports.memferry.memory.arenas import LARGE, SMALL, Arena, bytes_in
@@ -13,6 +14,7 @@ from cython.cimports.memferry.memory.slabs import Slab
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import back_off, now_ns, release_gil, restore_gil
 
+from memferry.memory import hooks
 from memferry.memory.arenas import Arenas
 from memferry.memory.resource import Resource
 from memferry.memory.stats import Stats
@@ -236,8 +238,11 @@ class Pool(Resource):
         status = self._grow(arena, nbytes, stream, found)
         if status not in (NO_MEMORY, AT_CAP):
             return status
+        # PyTorch's hook, whose streams have no owner, can neither run Python nor pass on its exceptions.
+        interruptible = cython.declare(cython.bint, not stream or stream.owner != cython.NULL)
         if not stream:
-            self._await_parked(FOREVER_NS)
+            if self._await_parked(FOREVER_NS, interruptible):
+                return RAISED
             found[0] = self._find_anywhere(self._arenas.clean, nbytes)
         elif (
             self._arenas.free_bytes() >= nbytes
@@ -249,7 +254,8 @@ class Pool(Resource):
             return OK
         if nbytes > self._max_bytes:
             return status
-        self._await_parked(FOREVER_NS)
+        if self._await_parked(FOREVER_NS, interruptible):
+            return RAISED
         self._shed(True)
         return self._grow(arena, nbytes, stream, found)
 
@@ -308,8 +314,12 @@ class Pool(Resource):
         self._step_in()
         return not capturing
 
-    def _await_parked(self, patience_ns: int) -> None:
-        """Fence the parked ranges, and wait at most so long for them to become clean."""
+    def _await_parked(self, patience_ns: int, interruptible: bool = False) -> int:
+        """Fence the parked ranges, and wait at most so long for them to become clean.
+
+        RAISED if it is `interruptible`, the caller holds the GIL and a signal's handler has raised.
+        """
+        status = cython.declare(cython.int, OK)
         may_fence = self._may_fence()
         started_ns = now_ns()
         # One fence for what an earlier call marked, and one for the rest.
@@ -319,12 +329,26 @@ class Pool(Resource):
             while not self._arenas.collect_parked():
                 waited_ns = now_ns() - started_ns
                 if waited_ns >= patience_ns:
-                    return
+                    return OK
                 self._step_out()
                 gil = release_gil() if waited_ns > FENCE_NS else cython.NULL
                 back_off(started_ns)
                 restore_gil(gil)
+                if gil and interruptible:
+                    with cython.gil:
+                        status = self._run_signal_handlers()
                 self._step_in()
+                if status:
+                    return status
+        return OK
+
+    def _run_signal_handlers(self) -> int:
+        try:
+            PyErr_CheckSignals()
+        except BaseException as error:
+            hooks.keep(error)
+            return RAISED
+        return OK
 
     def _holds_too_much(self) -> bool:
         return self._idle.nbytes > self._max_idle_bytes + self._initial_bytes

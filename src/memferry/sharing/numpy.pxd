@@ -15,6 +15,9 @@ cdef extern from "numpy/arrayobject.h":
         PyDataMemAllocator allocator
     object PyDataMem_SetHandler(object)
 
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*)(void*) except -1, void*)
+
 cdef enum:
     LINE_BYTES = 64
     SIZE_CLASSES = 64
@@ -38,6 +41,7 @@ cdef struct Hook:
     bint anonymous     # the pages come from the kernel, which can clear them lazily
 
 cdef void* _from_heap(size_t nbytes, bint cleared, bint has_gil) noexcept nogil
+cdef int _raise(void* error) except -1
 cdef bint _take_after_reclaiming(Resource resource, Block* block, int status) noexcept
 cdef bint _recover(Hook* hook, Block* block, int status) noexcept nogil
 cdef void _deallocate(Hook* hook, void* data, bint has_gil) noexcept nogil

@@ -19,6 +19,7 @@ from cython.cimports.memferry.sharing.numpy import (
     SPARES,
     Hook,
     Label,
+    Py_AddPendingCall,
     PyDataMem_SetHandler,
     PyDataMemAllocator,
 )
@@ -111,12 +112,24 @@ def _from_heap(nbytes: int, cleared: bool, has_gil: bool) -> cython.p_void:
     return label + 1
 
 
+def _raise(error: cython.p_void) -> int:
+    kept = cython.cast(object, error)
+    native.drop_object(error)
+    raise kept
+
+
 def _take_after_reclaiming(resource: Resource, block: cython.pointer, status: int) -> bool:
     try:
         resource._retry(block, cython.NULL, status)
     except OutOfMemory:
         if resource.memory_kind == PINNED:
             report_slow_path("pinned memory is used up, so NumPy gets pageable memory", warn=True)
+        return False
+    except (KeyboardInterrupt, SystemExit) as error:
+        # NumPy would lose it, so the interpreter raises it as soon as it runs again.
+        if Py_AddPendingCall(_raise, cython.cast(cython.p_void, error)):
+            raise
+        native.keep_object(cython.cast(cython.p_void, error))
         return False
     return True
 
