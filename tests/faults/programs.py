@@ -1,6 +1,7 @@
 """What needs a process of its own: `programs.py NAME FOLDER ARGUMENT...`."""
 
 import atexit
+import faulthandler
 import functools
 import importlib
 import itertools
@@ -19,11 +20,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import tripwires
-from operations import OPERATIONS, Bench, in_a_child, noting
+from interruptions import Interruption
+from operations import OPERATIONS, Attempt, Bench, check, in_a_child, noting
 from support import MiB, assert_same, noise
 
 import memferry as mf
 from memferry.backends.cpu import CpuBackend
+from memferry.parquet.workers import in_parallel
 from memferry.system import limits
 
 logging.getLogger("memferry").addHandler(logging.NullHandler())
@@ -142,6 +145,27 @@ def leave(folder, seed):
         signal.setitimer(signal.ITIMER_REAL, choose.random() / 20 + 0.001)
         while True:
             mf.to_host(mf.to_device(source))
+
+
+def interrupt_threads(folder):
+    """A lock that stays held shows as a hang, in the next call or at the exit."""
+    from pyarrow import fs
+
+    faulthandler.dump_traceback_later(60, exit=True)
+    sys.unraisablehook = lambda lost: None
+    path, data = folder / "array.npy", noise(99)
+    np.save(path, data)
+    remote = fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem())
+    for attempt in (
+        Attempt(lambda: in_parallel(abs, [-1, -2, -3], remote=True), [1, 2, 3]),
+        Attempt(lambda: mf.load(path.name, filesystem=remote), data),
+        Attempt(lambda: mf.save(path, data, wait=False).result(), None),
+    ):
+        check(attempt, attempt.call())
+        (census := Interruption()).strikes(attempt)
+        for nth in range(1, census.points + 1):
+            Interruption(nth).strikes(attempt)
+            check(attempt, attempt.call())
 
 
 def fork_while_busy(folder):

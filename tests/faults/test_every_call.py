@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import tripwires
+from interruptions import Interruption
 from operations import OPERATIONS, Bench, check, noting, spread_over
 from support import eventually
 
@@ -73,38 +74,6 @@ def test_every_call_around_the_kernels_fails_in_turn(relays, kernels, tmp_path, 
     assert launches
 
 
-class Interruption:
-    """Raises KeyboardInterrupt at the nth of the points in memferry at which Python could deliver it."""
-
-    def __init__(self, nth=0):
-        self.nth, self.points, self.place = nth, 0, None
-
-    def __call__(self, frame, event, argument):
-        is_ours, caller_is_ours = (
-            each is not None and each.f_globals.get("__name__", "").startswith("memferry")
-            for each in (frame, frame.f_back)
-        )
-        if {"call": is_ours or caller_is_ours, "c_return": is_ours, "return": caller_is_ours > is_ours}.get(
-            event
-        ):
-            self.points += 1
-            if self.points == self.nth:
-                self.place = f"{event} in {frame.f_code.co_filename}:{frame.f_lineno}"
-                raise KeyboardInterrupt
-
-    def strikes(self, attempt):
-        try:
-            sys.setprofile(self)
-            result = attempt.call()
-        except KeyboardInterrupt:
-            attempt.after_failure()
-            return True
-        finally:
-            sys.setprofile(None)
-        check(attempt, result)
-        return False
-
-
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_ctrl_c_anywhere_in_the_interpreted_code(device, tmp_path, monkeypatch, name):
     bench, census, in_finalisers = Bench(device, tmp_path), Interruption(), []
@@ -119,6 +88,10 @@ def test_ctrl_c_anywhere_in_the_interpreted_code(device, tmp_path, monkeypatch, 
             assert was_raised or in_finalisers == [KeyboardInterrupt] or interruption.place is None
             bench.check_tidy()
             bench.run(name)
+
+
+def test_ctrl_c_at_any_point_leaves_the_threads_at_work(program):
+    program("interrupt_threads", MEMFERRY_DEFAULT_DEVICE="cpu:0")
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -13,7 +13,41 @@ from memferry.system.limits import available_bytes
 
 Work = list[Callable[[], None]]  # in a list, so that its snapshot can be dropped before a waiter goes on
 
-_newest: dict[str, futures.Future[None]] = {}
+
+class Landing(futures.Future[None]):
+    """Asking and waiting spare the future's own lock, which Ctrl-C can leave held for good."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()  # so that a cancelled `await` cannot cancel it
+        self._is_over = False
+        self._failure: BaseException | None = None
+        self._under_way = threading.Lock()
+        self._under_way.acquire()
+
+    def done(self) -> bool:
+        return self._is_over
+
+    def wait(self) -> None:
+        if not self._is_over:
+            with self._under_way:
+                pass
+
+    def result(self, timeout: float | None = None) -> None:
+        self.wait()
+        if self._failure is not None:
+            raise self._failure
+
+    def end(self, failure: BaseException | None) -> None:
+        self._failure, self._is_over = failure, True
+        self._under_way.release()
+        if failure is None:
+            self.set_result(None)
+        else:
+            self.set_exception(failure)
+
+
+_newest: dict[str, Landing] = {}
 _lock = threading.RLock()  # a signal's handler may save
 
 
@@ -23,19 +57,20 @@ def is_busy() -> bool:
 
 def wait_for(key: str) -> None:
     """Block until the saves to one file, or to the files in one folder, have landed or failed."""
-    futures.wait([future for file, future in _newest.copy().items() if key in (file, os.path.dirname(file))])
+    for file, future in _newest.copy().items():
+        if key in (file, os.path.dirname(file)):
+            future.wait()
 
 
 def make_room(nbytes: int) -> None:
     """Snapshots pile up where the disk is slower than the caller, so wait before memory runs out."""
     if _newest and 2 * nbytes > available_bytes():
-        futures.wait(list(_newest.values()))
+        for future in list(_newest.values()):
+            future.wait()
 
 
-def start(key: str, work: Callable[[], None], name: str) -> futures.Future[None]:
-    future: futures.Future[None] = futures.Future()
-    future.set_running_or_notify_cancel()  # so that a cancelled `await` cannot cancel it
-    unclaimed, previous = [work], None
+def start(key: str, work: Callable[[], None], name: str) -> Landing:
+    future, unclaimed, previous = Landing(), [work], None
     try:
         with _lock:
             previous, _newest[key] = _newest.get(key), future
@@ -68,14 +103,13 @@ def _claim(unclaimed: Work) -> Work:
         return []
 
 
-def _run(
-    key: str, previous: futures.Future[None] | None, future: futures.Future[None], unclaimed: Work, name: str
-) -> None:
+def _run(key: str, previous: Landing | None, future: Landing, unclaimed: Work, name: str) -> None:
     if not (work := _claim(unclaimed)):
         return
     failure = None
     try:
-        futures.wait([previous] if previous else [])
+        if previous is not None:
+            previous.wait()
         work.pop()()
     except BaseException as error:
         logging.getLogger("memferry").error("saving %s failed: %s", name, str(error))
@@ -84,14 +118,11 @@ def _run(
     _settle(key, future, failure)
 
 
-def _settle(key: str, future: futures.Future[None], failure: BaseException | None) -> None:
+def _settle(key: str, future: Landing, failure: BaseException | None) -> None:
     with _lock:
         if _newest.get(key) is future:
             del _newest[key]
-    if failure is None:
-        future.set_result(None)
-    else:
-        future.set_exception(failure)
+    future.end(failure)
 
 
 def _forget_parent_saves() -> None:

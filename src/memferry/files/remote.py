@@ -1,8 +1,7 @@
 """Reading arrays from a pyarrow file system: many ranges at once, in bounded memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
@@ -12,6 +11,7 @@ from memferry.arrays.view import View
 from memferry.files.moving import Advance, copy_views, view_of
 from memferry.files.requests import REQUEST_BYTES, Request, joined
 from memferry.sizes import MiB
+from memferry.system.crews import Crew, Task
 
 Pair = tuple[View, View]  # a target and its source
 
@@ -21,30 +21,29 @@ LONGEST_GAP_BYTES = MiB  # unwanted bytes that take less time than another reque
 
 def download(targets: list[View], sources: list[View], progress: Advance | None) -> None:
     """Block until each source, a view of a remote file, is in its target."""
-    pending: deque[tuple[Request[Pair], Callable[[], bytes]]] = deque()
-    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "memferry-fetch")
+    pending: deque[tuple[Request[Pair], Task[bytes]]] = deque()
+    crew = Crew(REQUESTS_AT_ONCE, "memferry-fetch")
     try:
         for request in _requests(targets, sources):
             if len(pending) == REQUESTS_AT_ONCE:
                 _land(*pending.popleft(), progress)
-            pending.append((request, _start(pool, request)))
+            pending.append((request, _start(crew, request)))
         while pending:
             _land(*pending.popleft(), progress)
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        crew.dismiss(wait=False)
+        for _, task in pending:
+            task.cancel()
 
 
-def _start(pool: ThreadPoolExecutor, request: Request[Pair]) -> Callable[[], bytes]:
+def _start(crew: Crew, request: Request[Pair]) -> Task[bytes]:
     file = request.parts[0][1].file
     fetch = partial(file.read, request.start, request.end - request.start, "the bytes that were to be read")
-    try:
-        return pool.submit(fetch).result
-    except RuntimeError:  # executors take no work once the main thread has ended
-        return fetch
+    return crew.start(fetch)
 
 
-def _land(request: Request[Pair], fetched: Callable[[], bytes], progress: Advance | None) -> None:
-    data = view_of(np.frombuffer(fetched(), np.uint8), "a response")
+def _land(request: Request[Pair], fetched: Task[bytes], progress: Advance | None) -> None:
+    data = view_of(np.frombuffer(fetched.result(), np.uint8), "a response")
     shift = data.address - request.start
     sources = [data.part(shift + far.address, far.shape, far.strides, far.dtype) for _, far in request.parts]
     copy_views([target for target, _ in request.parts], sources)

@@ -8,11 +8,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from itertools import chain
+from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
+from memferry.system.crews import Crew, Task
 from memferry.system.limits import cpu_share
 
 Item = TypeVar("Item")
@@ -21,22 +21,20 @@ Result = TypeVar("Result")
 REMOTE_REQUESTS = 32
 _NAME = "memferry-parquet"
 
-_pools: dict[tuple[bool, int], ThreadPoolExecutor] = {}
+_crews: dict[tuple[bool, int], Crew] = {}
 _users: set[object] = set()
 
 
-def _threads(remote: bool) -> ThreadPoolExecutor:
+def _crew(remote: bool) -> Crew:
     key = remote, len(os.sched_getaffinity(0))
-    return _pools.get(key) or _pools.setdefault(
-        key, ThreadPoolExecutor(REMOTE_REQUESTS if remote else cpu_share(), _NAME)
-    )
+    return _crews.get(key) or _crews.setdefault(key, Crew(REMOTE_REQUESTS if remote else cpu_share(), _NAME))
 
 
 def dismiss() -> None:
     """Wait for the threads to end, unless a read is using them. A later read starts new ones."""
-    for key in list(_pools):
-        if not _users and (pool := _pools.pop(key, None)):
-            pool.shutdown()
+    for key in list(_crews):
+        if not _users and (crew := _crews.pop(key, None)):
+            crew.dismiss(wait=True)
 
 
 @contextmanager
@@ -51,25 +49,17 @@ def under_way(
     if len(items) < 2 or (light and not remote) or threading.current_thread().name.startswith(f"{_NAME}_"):
         yield map(work, items)
         return
-    futures: deque[Future[Result]] = deque()
+    tasks: deque[Task[Result]] = deque()
     user = object()
     try:
         _users.add(user)
-        threads = _threads(remote)
-        # Once the main thread has ended, a pool takes no more work, though other threads may read on.
-        with suppress(RuntimeError):
-            for item in items:
-                futures.append(threads.submit(work, item))
-        yield chain(_results(futures), map(work, items[len(futures) :]))
+        crew = _crew(remote)
+        tasks.extend(crew.start(partial(work, item)) for item in items)
+        yield (tasks.popleft().result() for _ in items)
     finally:
         _users.discard(user)
-        for future in futures:
-            future.cancel()
-
-
-def _results(futures: deque[Future[Result]]) -> Iterator[Result]:
-    while futures:
-        yield futures.popleft().result()
+        for task in tasks:
+            task.cancel()
 
 
 def in_parallel(
@@ -79,5 +69,5 @@ def in_parallel(
         return list(results)
 
 
-os.register_at_fork(after_in_child=_pools.clear)
+os.register_at_fork(after_in_child=_crews.clear)
 os.register_at_fork(after_in_child=_users.clear)
