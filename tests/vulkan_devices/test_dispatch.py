@@ -209,6 +209,23 @@ def test_what_the_device_cannot_do_is_refused(second_device, affine):
         mf.vulkan.dispatch(affine, [array, mf.zeros(1, "u4")], groups=1, push=1)
 
 
+def test_shared_memory_is_counted_with_the_constants_that_size_it(second_device):
+    array = mf.zeros(1, np.uint32, second_device(limits={"maxComputeSharedMemorySize": 1024}))
+    mf.vulkan.dispatch(SHADERS / "shared.spv", [array], groups=1)
+    assert mf.to_host(array)[0] == 7
+    with pytest.raises(mf.DeviceError, match="1,044 bytes of shared memory"):
+        mf.vulkan.dispatch(SHADERS / "shared.spv", [array], groups=1, constants={"COUNT": 26})
+
+
+@pytest.mark.parametrize(
+    ("name", "need"),
+    [("float_atomics", "SPV_EXT_shader_atomic_float_add"), ("addresses", "bufferDeviceAddress")],
+)
+def test_what_the_device_was_not_made_with_is_refused(name, need):
+    with pytest.raises(mf.DeviceError, match=f"needs {need}, .*adopt"):
+        mf.vulkan.dispatch(SHADERS / f"{name}.spv", [mf.zeros(4, np.uint32)], groups=1)
+
+
 def test_the_example_reads_back_only_the_pairs_that_it_found():
     printed = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, check=True).stdout
     assert "pairs, all verified" in printed

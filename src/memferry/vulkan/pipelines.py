@@ -15,7 +15,7 @@ from memferry.backends.vulkan.context import Context
 from memferry.backends.vulkan.instance import number_of, translated
 from memferry.errors import DeviceError
 from memferry.vulkan.arguments import Constants
-from memferry.vulkan.spirv import Binding, Interface
+from memferry.vulkan.spirv import Binding, Extent, Interface
 
 KEPT_PIPELINES = 256  # for each device; those that are still running come on top
 SETS_PER_POOL = 32
@@ -33,11 +33,29 @@ _FEATURES = {
     4433: "storageBuffer16BitAccess",
     4434: "uniformAndStorageBuffer16BitAccess",
     4435: "storagePushConstant16",
+    4441: "variablePointersStorageBuffer",
     4442: "variablePointers",
     4448: "storageBuffer8BitAccess",
     4449: "uniformAndStorageBuffer8BitAccess",
     4450: "storagePushConstant8",
     5345: "vulkanMemoryModel",
+    5346: "vulkanMemoryModelDeviceScope",
+}
+_BUFFER_ADDRESSES = 5347
+# The SPIR-V extensions for compute shaders that need no extension of the device, and since which Vulkan.
+_CORE_EXTENSIONS = {
+    "SPV_EXT_descriptor_indexing": (1, 2),
+    "SPV_KHR_16bit_storage": (1, 1),
+    "SPV_KHR_8bit_storage": (1, 2),
+    "SPV_KHR_device_group": (1, 1),
+    "SPV_KHR_float_controls": (1, 2),
+    "SPV_KHR_integer_dot_product": (1, 3),
+    "SPV_KHR_non_semantic_info": (1, 3),
+    "SPV_KHR_physical_storage_buffer": (1, 2),
+    "SPV_KHR_storage_buffer_storage_class": (1, 1),
+    "SPV_KHR_subgroup_uniform_control_flow": (1, 3),
+    "SPV_KHR_variable_pointers": (1, 1),
+    "SPV_KHR_vulkan_memory_model": (1, 2),
 }
 
 # Hold it from `pipeline_for` until the pipeline has been launched.
@@ -89,6 +107,26 @@ def _descriptor_type(binding: Binding) -> int:
     )
 
 
+def _check_enabled(context: Context, interface: Interface) -> None:
+    """For a device of our own making. What an adopted one was made with cannot be asked."""
+    core = {name for name, since in _CORE_EXTENSIONS.items() if since <= context.adapter.version}
+    missing = sorted(interface.extensions - core)
+    if _BUFFER_ADDRESSES in interface.capabilities:
+        missing.append("bufferDeviceAddress")
+    if missing:
+        raise DeviceError(
+            f"the shader needs {', '.join(missing)}, which memferry does not enable; "
+            "give mf.vulkan.adopt() a device that does"
+        )
+
+
+def _sizes(extents: tuple[Extent, ...], given: dict[int, bytes]) -> tuple[int, ...]:
+    return tuple(
+        int.from_bytes(given[each.constant_id], "little") if each.constant_id in given else each.default
+        for each in extents
+    )
+
+
 def _check_support(context: Context, interface: Interface, constants: Constants) -> None:
     """Drivers do not check these themselves."""
     adapter, limits, given = context.adapter, context.adapter.limits, dict(constants)
@@ -100,20 +138,22 @@ def _check_support(context: Context, interface: Interface, constants: Constants)
         )
     if missing := {_FEATURES[each] for each in interface.capabilities & _FEATURES.keys()} - context.features:
         raise DeviceError(f"the shader needs {', '.join(sorted(missing))}, which {adapter.model} lacks")
-    sizes = tuple(
-        int.from_bytes(given[axis.constant_id], "little") if axis.constant_id in given else axis.default
-        for axis in interface.local_size
-    )
+    if not context.is_adopted:
+        _check_enabled(context, interface)
+    sizes = _sizes(interface.local_size, given)
     if not all(
         1 <= size <= most for size, most in zip(sizes, limits["maxComputeWorkGroupSize"], strict=True)
     ):
         raise DeviceError(f"a work group of {sizes} is not within {limits['maxComputeWorkGroupSize']}")
     uniforms = sum(binding.is_uniform for binding in interface.bindings)
+    shared_bytes = sum(math.prod(_sizes(factors, given)) for factors in interface.shared)
     for what, needed, limit in (
         ("invocations in a work group", math.prod(sizes), "maxComputeWorkGroupInvocations"),
+        ("bytes of shared memory", shared_bytes, "maxComputeSharedMemorySize"),
         ("bytes of push constants", interface.push_bytes, "maxPushConstantsSize"),
         ("storage buffers", len(interface.bindings) - uniforms, "maxPerStageDescriptorStorageBuffers"),
         ("uniform buffers", uniforms, "maxPerStageDescriptorUniformBuffers"),
+        ("buffers", len(interface.bindings), "maxPerStageResources"),
     ):
         if needed > limits[limit]:
             raise DeviceError(

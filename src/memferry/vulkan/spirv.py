@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import islice
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from memferry.errors import FormatError
 
 MAGIC = 0x07230203
 HEADER_WORDS = 5
+MOST_SHARED_MEMBERS = 1 << 16  # nested structures multiply, so further ones are not counted
 GL_COMPUTE, LOCAL_SIZE, LOCAL_SIZE_ID, WORKGROUP_SIZE = 5, 17, 38, 25
 
 
 class Op(IntEnum):
     NAME = 5
+    EXTENSION = 10
     ENTRY_POINT = 15
     EXECUTION_MODE = 16
     CAPABILITY = 17
@@ -48,6 +51,7 @@ class Op(IntEnum):
 
 class Decoration(IntEnum):
     SPEC_ID = 1
+    BLOCK = 2
     BUFFER_BLOCK = 3
     ROW_MAJOR = 4
     ARRAY_STRIDE = 6
@@ -60,6 +64,7 @@ class Decoration(IntEnum):
 
 class Storage(IntEnum):
     UNIFORM = 2
+    WORKGROUP = 4
     PUSH_CONSTANT = 9
     STORAGE_BUFFER = 12
 
@@ -85,7 +90,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Extent:
-    """The size of a work group along one axis."""
+    """A size that a specialisation constant may set, such as a work group's along one axis."""
 
     default: int
     constant_id: int | None = None
@@ -96,10 +101,14 @@ class Interface:
     version: tuple[int, int]
     entry_point: str
     capabilities: frozenset[int]
+    extensions: frozenset[str]
     bindings: tuple[Binding, ...]  # by rising number
     push: tuple[Scalar, ...]  # in the order of their declaration
     constants: tuple[Scalar, ...]
     local_size: tuple[Extent, ...]
+    shared: tuple[
+        tuple[Extent, ...], ...
+    ]  # for each member of a work group's memory, the factors of its bytes
 
     @property
     def push_bytes(self) -> int:
@@ -166,10 +175,12 @@ class _Module:
             self.version,
             entry_point,
             frozenset(operands[0] for operands in self.operands[Op.CAPABILITY]),
+            frozenset(map(_text, self.operands[Op.EXTENSION])),
             tuple(sorted(set(self._bindings()), key=lambda binding: binding.number)),
             tuple(self._push()),
             tuple(self._constants()),
             self._local_size(entries[entry_point]),
+            tuple(islice(self._shared(), MOST_SHARED_MEMBERS)) if len(entries) == 1 else (),
         )
 
     def _decoration(self, target: int, kind: Decoration) -> int | None:
@@ -228,6 +239,25 @@ class _Module:
                     yield Scalar(offset + column * steps[0] + row * steps[1], code)
         else:
             yield Scalar(offset, self._code(kind))
+
+    def _shared(self) -> Iterator[tuple[Extent, ...]]:
+        """It errs low: padding is left out, and so are blocks, which lie over each other."""
+        for _, storage, kind in self._variables():
+            if storage == Storage.WORKGROUP and not self._decoration(kind, Decoration.BLOCK):
+                yield from self._members(kind, ())
+
+    def _members(self, kind: int, counts: tuple[Extent, ...]) -> Iterator[tuple[Extent, ...]]:
+        opcode, operands = self.definitions.get(kind, (0, []))
+        if opcode == Op.TYPE_STRUCT and operands:
+            for inner in operands:
+                yield from self._members(inner, counts)
+        elif opcode == Op.TYPE_ARRAY:
+            yield from self._members(operands[0], (*counts, *self._extents(operands[1:])))
+        elif opcode in (Op.TYPE_VECTOR, Op.TYPE_MATRIX):
+            yield from self._members(operands[0], (*counts, Extent(operands[1])))
+        else:
+            is_scalar = opcode in (Op.TYPE_BOOL, Op.TYPE_INT, Op.TYPE_FLOAT)
+            yield (*counts, Extent(Scalar(0, self._code(kind)).nbytes if is_scalar else 0))
 
     def _code(self, kind: int) -> str:
         opcode, operands = self.definitions[kind]
