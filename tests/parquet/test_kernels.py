@@ -112,6 +112,12 @@ def test_timestamps_of_96_bits(kernels, tmp_path):
     read_like_pyarrow(path, "gpu")
 
 
+def test_timestamps_of_96_bits_beyond_what_nanoseconds_hold(kernels, tmp_path):
+    julian_days = np.array([0, 1, -1, 1_721_426, 5_373_484, 2**31 - 1])  # the years 1 and 9999 among them
+    column = pa.array((julian_days - 2_440_588) * 86_400, pa.timestamp("s"))
+    read_like_pyarrow(written(tmp_path, {"a": column}, use_deprecated_int96_timestamps=True), "gpu")
+
+
 def test_a_dictionary_that_falls_back_within_a_chunk(kernels, tmp_path):
     column = numbers(np.random.default_rng(0), pa.int64(), 600)
     path = written(tmp_path, {"a": column}, dictionary_pagesize_limit=1000, write_batch_size=100)

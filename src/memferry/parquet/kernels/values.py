@@ -120,7 +120,8 @@ def _fetch(page, base, values, expanded, number, wanted):
             found |= little_endian(first + 4 * stride, stride, 4, wanted, 4, tl.uint32).to(tl.int64) << 32
         if width == 12:
             day = little_endian(first + 8, 1, 4, wanted, 4, tl.uint32).to(tl.int64)
-            found = tl.where(wanted, found + (day - JULIAN_DAY_OF_1970) * DAY_NS, 0)
+            # pyarrow takes day 0 for a blank. It is 0 too where no value is wanted.
+            found = tl.where(day != 0, found + (day - JULIAN_DAY_OF_1970) * DAY_NS, 0)
     return found, stray
 
 
