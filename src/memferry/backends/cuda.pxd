@@ -66,7 +66,8 @@ cpdef int ordinal_of(uintptr_t address) noexcept
 
 cdef class CudaBackend(Backend):
     cdef Word _context
-    cdef bint _shares_addresses
+    cdef bint _shares_addresses  # the device sees pinned memory where the CPU does
+    cdef bint _can_prefetch
 
     cdef int _map(self, uint32_t* flag, Word* mapped) noexcept nogil
     cdef int launch(self, Word function, unsigned* grid, unsigned threads, unsigned shared_bytes, void** arguments, Word stream) noexcept nogil

@@ -131,7 +131,8 @@ class CudaBackend(Backend):
         self.model, self.total_bytes = cuda_setup.describe(ordinal)
         self.check(FORKED if forked else OK, "start")
         self._context = cuda_setup.retain_context(ordinal)
-        self._shares_addresses = cuda_setup.uses_host_addresses(ordinal)
+        self._shares_addresses = cuda_setup.attribute_of(ordinal, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
+        self._can_prefetch = cuda_setup.attribute_of(ordinal, "CONCURRENT_MANAGED_ACCESS")
         self.enlist(sibling)
 
     def _enter(self) -> Visit:
@@ -188,6 +189,8 @@ class CudaBackend(Backend):
         return _leave(visit, visit.status or driver.cuMemAllocManaged(address, nbytes, ATTACH_GLOBAL))
 
     def prefetch(self, address: int, nbytes: int, to_host: bool, stream: int) -> int:
+        if not self._can_prefetch:  # the driver would refuse, and the memory migrates without the hint
+            return OK
         target = DEVICE_CPU if to_host else self.ordinal
         visit = self._enter()
         return _leave(visit, visit.status or driver.cuMemPrefetchAsync(address, nbytes, target, stream))

@@ -61,10 +61,9 @@ def describe(ordinal: int) -> tuple[str, int]:
     return name, call(driver.cuDeviceTotalMem, device)
 
 
-def uses_host_addresses(ordinal: int) -> bool:
-    """Whether the device sees pinned memory at the address that the CPU does."""
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
-    return bool(call(driver.cuDeviceGetAttribute, attribute, call(driver.cuDeviceGet, ordinal)))
+def attribute_of(ordinal: int, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(driver.cuDeviceGetAttribute, attribute, call(driver.cuDeviceGet, ordinal)))
 
 
 def retain_context(ordinal: int) -> int:
