@@ -24,6 +24,7 @@ from memferry.memory.stats import Stats
 from memferry.memory.tracker import Tracker
 from memferry.sharing.numpy import numpy_allocator
 from memferry.sharing.summary import MemorySummary, memory_summary
+from memferry.transfer import exports as _exports  # noqa: F401 - it lets arrays export copies
 from memferry.transfer.api import copy, to_device, to_host
 from memferry.transfer.handle import Transfer
 

@@ -1,3 +1,6 @@
+import functools
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -63,8 +66,37 @@ def test_an_unused_capsule_lets_go(device, max_version):
 def test_dlpack_refuses_what_it_cannot_say(device):
     with pytest.raises(BufferError, match="datetime64"):
         mf.zeros(3, "datetime64[s]").__dlpack__()
-    with pytest.raises(BufferError, match="in place"):
-        mf.zeros(3, "int8").__dlpack__(copy=True)
+    with pytest.raises(BufferError, match="own device or the host"):
+        mf.zeros(3, "int8").__dlpack__(dl_device=(2, 99))
+
+
+def test_dlpack_copies_when_asked_to(device):
+    array = mf.to_device(DATA)[::2]
+    copier = types.SimpleNamespace(
+        __dlpack__=functools.partial(array.__dlpack__, copy=True), __dlpack_device__=array.__dlpack_device__
+    )
+    tensor = torch.from_dlpack(copier)
+    assert_same(tensor.cpu().numpy(), DATA[::2])
+    tensor.zero_()
+    assert_same(mf.to_host(array), DATA[::2])
+    with pytest.raises(ValueError, match="read-only"):  # as the capsule is marked as a copy
+        mf.copy(copier, DATA[::2])
+
+
+def test_a_consumer_may_ask_for_the_host(device):
+    array = mf.to_device(DATA)[::2]
+    assert_same(np.from_dlpack(array, device="cpu"), DATA[::2])
+    if device.kind == "cpu":
+        assert np.from_dlpack(array, device="cpu", copy=False).ctypes.data == array.ptr
+    else:
+        with pytest.raises(BufferError, match="without a copy"):
+            np.from_dlpack(array, device="cpu", copy=False)
+
+
+def test_an_empty_slice_has_no_address_in_dlpack(cpu):
+    empty = mf.to_device(DATA)[4:2]
+    assert torch.from_dlpack(empty).untyped_storage().data_ptr() == 0
+    assert np.from_dlpack(empty).shape == (0, 5, 4)
 
 
 def test_numpy_reads_only_the_cpu_device(device):

@@ -112,6 +112,11 @@ def test_dlpack_takes_plain_columns(path):
     assert torch.from_dlpack(table["when"]).tolist() == [1, 2, 3]
 
 
+def test_booleans_reach_dlpack_as_a_copy_that_is_no_target(path):
+    with pytest.raises(ValueError, match="read-only"):
+        mf.copy(mf.read_parquet(path)["flag"], np.zeros(3, bool))
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("gaps", "1 nulls"), ("items", "no place"), ("text", "no place")]
 )
@@ -145,6 +150,14 @@ def test_the_device_interface_names_the_device(path, device):
     assert words[:5] == [3, 1, 0, 2, 1]
     assert ctypes.cast(words[5], get.restype)[1] == table["items"].offsets.ptr
     assert words[10:13] == ([-1, 1, 0] if device.kind == "cpu" else [device.index, 2, 0])
+
+
+def test_the_device_interface_refuses_a_schema_of_other_fields(cpu, tmp_path):
+    table = mf.read_parquet(written(tmp_path, {"a": [1], "b": ["c"]}))
+    wider = pa.schema({"a": pa.int64(), "b": pa.large_string()})
+    assert pa.record_batch(table, schema=wider).to_pylist() == [{"a": 1, "b": "c"}]
+    with pytest.raises(ValueError, match="has 1 fields, and the data 2"):
+        table.__arrow_c_device_array__(wider.remove(1).__arrow_c_schema__())
 
 
 def test_missing_extras_are_named(tmp_path):

@@ -18,6 +18,8 @@ from memferry.backends.device import Device, Stream
 
 # Filled in by the frameworks: the streams that they have made current on a device.
 stream_finders: list[Callable[[Device], list[Stream]]] = []
+# Filled in by the transfers: an array's copy, on the host or else on its own device and stream.
+copiers: list[Callable[[Array, bool], Any]] = []
 
 
 def array_over(view: View) -> Array:
@@ -122,21 +124,23 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        versioned = max_version is not None and max_version[0] >= 1
+        if dl_device is not None and tuple(dl_device) == (CPU, 0) and self.device.kind != "cpu":
+            if copy is False:
+                raise BufferError(f"an array on {self.device} cannot reach the host without a copy")
+            return capsules.export(of_numpy(copiers[0](self, True)), CPU, 0, versioned, True)
         place = self.__dlpack_device__()
-        if copy or (dl_device is not None and tuple(dl_device) != place):
-            raise BufferError(
-                "an Array is exported in place only; copy it with mf.to_host() or mf.to_device()"
-            )
-        capsule = capsules.export(
-            self.view, place[0], place[1], max_version is not None and max_version[0] >= 1
-        )
+        if dl_device is not None and tuple(dl_device) != place:
+            raise BufferError("an Array is exported on its own device or the host; use mf.to_device()")
+        array = cython.declare(Array, copiers[0](self, False) if copy else self)
+        capsule = capsules.export(array.view, place[0], place[1], versioned, array is not self)
         if place[0] == CPU:
-            self.stream.synchronize()
+            array.stream.synchronize()
         elif stream == -1:
-            self.view.buffer.block.untracked = True
+            array.view.buffer.block.untracked = True
         else:
             known = {current.handle: current for current in self._current_streams()}
-            self._lend_to(known.get(stream or 0) or self.device.borrow(stream or 0, None, False))
+            array._lend_to(known.get(stream or 0) or self.device.borrow(stream or 0, None, False))
         return capsule
 
     @property

@@ -54,7 +54,7 @@ cdef void _delete(void* managed, void* context) noexcept nogil
 cdef void _delete_managed(void* managed) noexcept nogil
 cdef void _delete_versioned(void* managed) noexcept nogil
 cdef void _destroy_capsule(PyObject* capsule) noexcept
-cdef object export(View view, int device_type, int device_id, bint versioned)
+cdef object export(View view, int device_type, int device_id, bint versioned, bint is_copy)
 cdef View view_of(Tensor* tensor, object owner)
 cdef Describer describer_of(object kind) except? NULL
 cpdef View read(object capsule)

@@ -72,13 +72,13 @@ def _destroy_capsule(capsule: cython.pointer) -> None:
         _delete_versioned(capsule_content(capsule, "dltensor_versioned"))
 
 
-def export(view: View, device_type: int, device_id: int, versioned: bool) -> Any:
+def export(view: View, device_type: int, device_id: int, versioned: bool, is_copy: bool) -> Any:
     """A capsule that keeps `view` alive."""
     code = code_of(view.dtype)
     if code is None:
         raise BufferError(f"DLPack has no type for {view.dtype}")
     tensor = cython.declare(Tensor)
-    tensor.data = cython.cast(cython.p_void, view.address)
+    tensor.data = cython.cast(cython.p_void, view.address if view.nbytes else 0)
     tensor.device_type, tensor.device_id = device_type, device_id
     tensor.code, tensor.bits = code
     tensor.lanes, tensor.byte_offset = 1, 0
@@ -96,7 +96,7 @@ def export(view: View, device_type: int, device_id: int, versioned: bool) -> Any
     context = cython.cast(cython.p_void, view)
     native.keep_object(context)
     if versioned:
-        new[0] = Versioned(1, 1, context, _delete_versioned, 0, tensor)
+        new[0] = Versioned(1, 1, context, _delete_versioned, IS_COPIED_FLAG if is_copy else 0, tensor)
         return PyCapsule_New(block, "dltensor_versioned", _destroy_capsule)
     cython.cast(cython.pointer[Managed], block)[0] = Managed(tensor, context, _delete_managed)
     return PyCapsule_New(block, "dltensor", _destroy_capsule)

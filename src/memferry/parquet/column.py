@@ -76,7 +76,7 @@ class Column:
         return self.type.__arrow_c_schema__()
 
     def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> tuple[Any, Any]:
-        return self.__arrow_c_schema__(), export.device_array(self, options)
+        return self.__arrow_c_schema__(), export.device_array(self, requested_schema, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._plain_data().__dlpack_device__()
@@ -85,10 +85,11 @@ class Column:
         """Numbers as they lie, and fixed-size lists of them as a matrix. Booleans are unpacked to a copy."""
         data, shape = self._plain_data(), self._plain_shape()
         if pa.types.is_boolean(storage_of(self._nest()[-1].type)):
-            if options.pop("copy", None) is False:
+            if options.get("copy") is False:
                 raise BufferError("a boolean column holds bits, so it cannot be exported without a copy")
             flags = np.unpackbits(to_host(data), count=int(np.prod(shape)), bitorder="little")
             data = to_device(flags.view(bool), self.device)
+            options["copy"] = True  # which marks the capsule, so that nobody takes it for a target
         return part_of(data, 0, shape).__dlpack__(**options)
 
     def _plain_shape(self) -> tuple[int, ...]:

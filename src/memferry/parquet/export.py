@@ -1,8 +1,10 @@
 """The Arrow C device interface. pyarrow would read the offsets of an array that it was asked to describe."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import cython
+import pyarrow as pa
 from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.arrays.dlpack import DEVICE_CPU, DEVICE_CUDA, PyCapsule_New, capsule_content
@@ -10,10 +12,12 @@ from cython.cimports.memferry.parquet.export import ArrowArray, ArrowDeviceArray
 from cython.cimports.memferry.system import native
 
 
-def device_array(column: Any, options: dict[str, Any]) -> Any:
+def device_array(column: Any, requested_schema: Any, options: dict[str, Any]) -> Any:
     """A capsule that keeps a column's memory. The data is complete, so it carries no event."""
     if unknown := [name for name, value in options.items() if value is not None]:
         raise NotImplementedError(f"unsupported keyword arguments: {unknown}")
+    if requested_schema is not None and pa.types.is_struct(column.type):
+        _check_request(requested_schema, len(column.children))
     if column.device.kind == "vulkan":
         raise BufferError(f"Arrow cannot describe memory of {column.device}; see mf.vulkan.export()")
     exported = cython.cast(cython.pointer[ArrowDeviceArray], _zeroed(1, cython.sizeof(ArrowDeviceArray)))
@@ -24,6 +28,13 @@ def device_array(column: Any, options: dict[str, Any]) -> Any:
     exported.device_id = -1 if on_cpu else column.device.index
     _fill(cython.address(exported.array), column)
     return capsule
+
+
+def _check_request(schema: Any, field_count: int) -> None:
+    """A request for other types of the same fields may go unheeded, but not one for other fields."""
+    wanted = pa.field(SimpleNamespace(__arrow_c_schema__=lambda: schema)).type
+    if pa.types.is_struct(wanted) and wanted.num_fields != field_count:
+        raise ValueError(f"the requested schema has {wanted.num_fields} fields, and the data {field_count}")
 
 
 def _zeroed(count: int, nbytes: int) -> cython.p_void:

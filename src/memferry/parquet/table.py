@@ -80,4 +80,4 @@ class Table:
 
     def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> tuple[Any, Any]:
         rows = Column(pa.struct([]), self.num_rows, 0, self.device, children=tuple(self._columns.values()))
-        return self.__arrow_c_schema__(), export.device_array(rows, options)
+        return self.__arrow_c_schema__(), export.device_array(rows, requested_schema, options)
