@@ -6,18 +6,18 @@ asynchronous, memory can run out, and a copy must lie within one pinned or devic
 
 import cython
 from cython.cimports.libc.stdint import uintptr_t
-from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.memferry.backends import cpu_queue
 from cython.cimports.memferry.backends.base import DEVICE, HOST, NO_MEMORY, NOT_READY, OK, PINNED, Region
-from cython.cimports.memferry.backends.cpu import Mark
 from cython.cimports.memferry.backends.cpu_queue import enqueue, has_reached
+from cython.cimports.memferry.backends.marks import Mark
 from cython.cimports.memferry.backends.regions import add_region, find_region, remove_region
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.pages import map_pages, unmap_pages
-from cython.cimports.memferry.system.threads import back_off, now_ns
 
 from memferry.backends.base import Backend
+from memferry.backends.marks import MarkingBackend
 
 BAD_ADDRESS = cython.declare(cython.int, 1)
 BAD_STREAM = cython.declare(cython.int, 400)
@@ -57,7 +57,7 @@ def _is_reachable(address: int, nbytes: int) -> bool:
     return region.kind != HOST and address + nbytes <= region.start + region.nbytes
 
 
-class CpuBackend(Backend):
+class CpuBackend(MarkingBackend):
     _held_bytes: int
 
     def __init__(self, ordinal: int, capacity_bytes: int, sibling: Backend | None) -> None:
@@ -135,18 +135,6 @@ class CpuBackend(Backend):
         id[0] = self._queue(stream).id
         return OK
 
-    def query_stream(self, stream: int) -> int:
-        queue = self._queue(stream)
-        return OK if has_reached(queue, native.load64(cython.address(queue.submitted))) else NOT_READY
-
-    def synchronize(self, stream: int) -> int:
-        queue = self._queue(stream)
-        ticket = native.load64(cython.address(queue.submitted))
-        started_ns = now_ns()
-        while not has_reached(queue, ticket):
-            back_off(started_ns)
-        return OK
-
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> int:
         if not (_is_reachable(dst, nbytes) and _is_reachable(src, nbytes)):
             return BAD_ADDRESS
@@ -165,44 +153,28 @@ class CpuBackend(Backend):
     def zero(self, address: int, nbytes: int, stream: int) -> int:
         return enqueue(self._queue(stream), cpu_queue.ZERO, address, 0, nbytes)
 
-    def create_event(self, event: cython.pointer) -> int:
-        event[0] = cython.cast(uintptr_t, calloc(1, cython.sizeof(Mark)))
-        if not event[0]:
-            return NO_MEMORY
-        cython.cast(cython.pointer[Mark], event[0]).queue = self._default
-        return OK
+    def mark(self, stream: int) -> Mark:
+        queue = self._queue(stream)
+        return Mark(cython.cast(uintptr_t, queue), native.load64(cython.address(queue.submitted)))
 
-    def destroy_event(self, event: int) -> int:
-        free(cython.cast(cython.p_void, event))
-        return OK
+    def query_mark(self, mark: Mark) -> int:
+        return OK if has_reached(self._queue(mark.stream), mark.ticket) else NOT_READY
+
+    def wait_mark(self, stream: int, mark: Mark) -> int:
+        earlier = cython.cast(uintptr_t, self._queue(mark.stream))
+        return enqueue(self._queue(stream), cpu_queue.WAIT_QUEUE, earlier, mark.ticket, 0)
 
     def record(self, event: int, stream: int) -> int:
-        queue = self._queue(stream)
-        if queue.ordinal != self.ordinal:
+        if self._queue(stream).ordinal != self.ordinal:
             return BAD_STREAM
-        cython.cast(cython.pointer[Mark], event)[0] = Mark(
-            queue, native.load64(cython.address(queue.submitted))
-        )
-        return OK
-
-    def query_event(self, event: int) -> int:
-        mark = cython.cast(cython.pointer[Mark], event)
-        return OK if has_reached(mark.queue, mark.ticket) else NOT_READY
-
-    def wait_event(self, stream: int, event: int) -> int:
-        mark = cython.cast(cython.pointer[Mark], event)
-        return enqueue(
-            self._queue(stream), cpu_queue.WAIT_QUEUE, cython.cast(uintptr_t, mark.queue), mark.ticket, 0
-        )
+        return MarkingBackend.record(self, event, stream)
 
     def wait_device(self, stream: int, device: Backend) -> int:
         status = cython.declare(cython.int, OK)
-        mark = cython.declare(Mark)
         queue = cpu_queue.first_queue()
         while queue and not status:
             if native.load32(cython.address(queue.ordinal)) == device.ordinal:
-                mark = Mark(queue, native.load64(cython.address(queue.submitted)))
-                status = self.wait_event(stream, cython.cast(uintptr_t, cython.address(mark)))
+                status = self.wait_mark(stream, self.mark(cython.cast(uintptr_t, queue)))
             queue = queue.next
         return status
 

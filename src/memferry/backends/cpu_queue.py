@@ -1,7 +1,6 @@
 """The streams of a CPU device: queues of operations, each served in order by its own thread.
 
-A queue is reused but never freed, and its counters only grow, so a (queue, ticket) pair is an event that
-stays valid for ever.
+A queue is reused but never freed, and its counters only grow, as `marks` needs.
 """
 
 import os

@@ -1,6 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from memferry.backends.base cimport Backend, Region, StreamRef
+from memferry.backends.marks cimport Mark, MarkingBackend
 from memferry.backends.vulkan.allocations cimport Allocations
 from memferry.backends.vulkan.driver cimport Driver, Word
 from memferry.backends.vulkan.queues cimport Action, Operation, Queue
@@ -9,14 +10,10 @@ from memferry.backends.vulkan.scheduler cimport Scheduler, Timeline
 cdef extern from "Python.h":
     int Py_AtExit(void (*)() noexcept nogil)
 
-cdef struct Mark:
-    Timeline* timeline
-    uint64_t ticket
-
 cdef void _shut_down_all() noexcept nogil
 
 
-cdef class VulkanBackend(Backend):
+cdef class VulkanBackend(MarkingBackend):
     cdef readonly object context
     cdef readonly dict chosen_types
     cdef readonly Allocations allocations
@@ -32,8 +29,7 @@ cdef class VulkanBackend(Backend):
     cdef int _queue_simple(self, uintptr_t stream, Action action, Word target, uint64_t value) noexcept nogil
     cdef int _aim(self, Operation* operation, size_t index, uintptr_t dst, uintptr_t src, size_t nbytes) noexcept nogil
     cdef int _queue_aimed(self, uintptr_t stream, Operation* operation, int status) noexcept nogil
-    cdef int _follow(self, uintptr_t stream, Timeline* earlier, uint64_t ticket) noexcept nogil
-    cdef int _await(self, uint64_t* counter, uint64_t ticket, bint patient) noexcept nogil
+    cdef int _await_signal(self, Timeline* timeline, uint64_t ticket) noexcept nogil
 
     cdef int allocate(self, size_t nbytes, uintptr_t* address) noexcept nogil
     cdef int free(self, uintptr_t address, size_t nbytes) noexcept nogil
@@ -47,19 +43,16 @@ cdef class VulkanBackend(Backend):
     cdef int create_stream(self, uintptr_t* stream) noexcept nogil
     cdef int destroy_stream(self, uintptr_t stream) noexcept nogil
     cdef int identify_stream(self, uintptr_t stream, uint64_t* id) noexcept nogil
-    cdef int query_stream(self, uintptr_t stream) noexcept nogil
-    cdef int synchronize(self, uintptr_t stream) noexcept nogil
     cdef int gather(self, StreamRef* carrier, StreamRef* stream) noexcept nogil
     cdef void poll(self) noexcept nogil
     cdef int copy(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int copy_many(self, uintptr_t* dsts, uintptr_t* srcs, size_t* sizes, size_t count, uintptr_t stream) noexcept nogil
     cdef int put(self, uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream) noexcept nogil
     cdef int zero(self, uintptr_t address, size_t nbytes, uintptr_t stream) noexcept nogil
-    cdef int create_event(self, uintptr_t* event) noexcept nogil
-    cdef int destroy_event(self, uintptr_t event) noexcept nogil
+    cdef Mark mark(self, uintptr_t stream) noexcept nogil
+    cdef int query_mark(self, Mark mark) noexcept nogil
+    cdef int wait_mark(self, uintptr_t stream, Mark mark) noexcept nogil
     cdef int record(self, uintptr_t event, uintptr_t stream) noexcept nogil
-    cdef int query_event(self, uintptr_t event) noexcept nogil
-    cdef int wait_event(self, uintptr_t stream, uintptr_t event) noexcept nogil
     cdef int wait_device(self, uintptr_t stream, Backend device) noexcept nogil
     cdef int write_flag(self, uintptr_t stream, uint32_t* flag, uint32_t value) noexcept nogil
     cdef int wait_flag(self, uintptr_t stream, uint32_t* flag, uint32_t value) noexcept nogil

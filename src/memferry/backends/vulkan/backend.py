@@ -5,7 +5,7 @@ from collections.abc import Callable
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import uint32_t, uint64_t, uintptr_t
-from cython.cimports.libc.stdlib import free, malloc
+from cython.cimports.libc.stdlib import free
 from cython.cimports.memferry.backends.base import (
     EXITING,
     FORKED,
@@ -16,9 +16,10 @@ from cython.cimports.memferry.backends.base import (
     PINNED,
     Region,
 )
+from cython.cimports.memferry.backends.marks import Mark
 from cython.cimports.memferry.backends.vulkan import queues
 from cython.cimports.memferry.backends.vulkan.allocations import FOR_DEVICE, FOR_READ_BACK, FOR_UPLOAD
-from cython.cimports.memferry.backends.vulkan.backend import Mark, Py_AtExit
+from cython.cimports.memferry.backends.vulkan.backend import Py_AtExit
 from cython.cimports.memferry.backends.vulkan.driver import BAD_ADDRESS, BAD_STREAM, RELEASED, Word, is_forked
 from cython.cimports.memferry.backends.vulkan.queues import Action, new_operation
 from cython.cimports.memferry.backends.vulkan.scheduler import Timeline
@@ -26,6 +27,7 @@ from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import PATIENCE_NS, back_off, now_ns
 
 from memferry.backends.base import Backend
+from memferry.backends.marks import MarkingBackend
 from memferry.backends.vulkan.allocations import Allocations
 from memferry.backends.vulkan.context import Context
 from memferry.backends.vulkan.driver import Driver, explain
@@ -49,7 +51,7 @@ def _shut_down_all() -> None:
             break
 
 
-class VulkanBackend(Backend):
+class VulkanBackend(MarkingBackend):
     context: Context
     chosen_types: dict[Use, int]
     allocations: Allocations
@@ -169,24 +171,12 @@ class VulkanBackend(Backend):
         id[0] = timeline.id
         return OK
 
-    def query_stream(self, stream: int) -> int:
-        timeline = self._timeline(stream)
-        return self._scheduler.query(
-            cython.address(timeline.completed), native.load64(cython.address(timeline.queued))
-        )
-
-    def synchronize(self, stream: int) -> int:
-        timeline = self._timeline(stream)
-        return self._await(
-            cython.address(timeline.completed), native.load64(cython.address(timeline.queued)), True
-        )
-
-    def _await(self, counter: cython.pointer, ticket: int, patient: bool) -> int:
-        """Unless `patient`, this gives up with NOT_READY when it is time to look for Ctrl-C."""
+    def _await_signal(self, timeline: cython.pointer, ticket: int) -> int:
+        """This gives up with NOT_READY when it is time to look for Ctrl-C."""
         started_ns = now_ns()
         while True:
-            status = self._scheduler.query(counter, ticket)
-            if status != NOT_READY or not (patient or now_ns() - started_ns < PATIENCE_NS):
+            status = self._scheduler.query(cython.address(timeline.signalled), ticket)
+            if status != NOT_READY or now_ns() - started_ns >= PATIENCE_NS:
                 return status
             back_off(started_ns)
 
@@ -261,44 +251,28 @@ class VulkanBackend(Backend):
             address + nbytes - tail_bytes, cython.cast(uintptr_t, cython.address(zeros)), tail_bytes, stream
         )
 
-    def create_event(self, event: cython.pointer) -> int:
-        mark = cython.cast(cython.pointer[Mark], malloc(cython.sizeof(Mark)))
-        if not mark:
-            return NO_MEMORY
-        mark[0] = Mark(self._default, 0)
-        event[0] = cython.cast(uintptr_t, mark)
-        return OK
+    def mark(self, stream: int) -> Mark:
+        timeline = self._timeline(stream)
+        return Mark(cython.cast(uintptr_t, timeline), native.load64(cython.address(timeline.queued)))
 
-    def destroy_event(self, event: int) -> int:
-        free(cython.cast(cython.p_void, event))
-        return OK
+    def query_mark(self, mark: Mark) -> int:
+        return self._scheduler.query(cython.address(self._timeline(mark.stream).completed), mark.ticket)
+
+    def wait_mark(self, stream: int, mark: Mark) -> int:
+        earlier = self._timeline(mark.stream)
+        completed = cython.address(earlier.completed)
+        if earlier == self._timeline(stream) or native.load64(completed) >= mark.ticket:
+            return self._driver.health()
+        return self._queue_simple(stream, queues.WAIT_COUNTER, cython.cast(Word, completed), mark.ticket)
 
     def record(self, event: int, stream: int) -> int:
-        timeline = self._timeline(stream)
-        cython.cast(cython.pointer[Mark], event)[0] = Mark(
-            timeline, native.load64(cython.address(timeline.queued))
-        )
-        return self._driver.health()
-
-    def query_event(self, event: int) -> int:
-        mark = cython.cast(cython.pointer[Mark], event)
-        return self._scheduler.query(cython.address(mark.timeline.completed), mark.ticket)
-
-    def _follow(self, stream: int, earlier: cython.pointer, ticket: int) -> int:
-        if earlier == self._timeline(stream) or native.load64(cython.address(earlier.completed)) >= ticket:
-            return self._driver.health()
-        counter = cython.cast(Word, cython.address(earlier.completed))
-        return self._queue_simple(stream, queues.WAIT_COUNTER, counter, ticket)
-
-    def wait_event(self, stream: int, event: int) -> int:
-        mark = cython.cast(cython.pointer[Mark], event)
-        return self._follow(stream, mark.timeline, mark.ticket)
+        return MarkingBackend.record(self, event, stream) or self._driver.health()
 
     def wait_device(self, stream: int, device: Backend) -> int:
         status = cython.declare(cython.int, OK)
         timeline = cython.cast(VulkanBackend, device)._scheduler.first_timeline()
         while timeline and not status:
-            status = self._follow(stream, timeline, native.load64(cython.address(timeline.queued)))
+            status = self.wait_mark(stream, self.mark(cython.cast(uintptr_t, timeline)))
             timeline = timeline.next
         return status
 
@@ -352,7 +326,7 @@ class VulkanBackend(Backend):
         while status == NOT_READY:
             PyErr_CheckSignals()
             with cython.nogil:
-                status = self._await(cython.address(timeline.signalled), ticket, False)
+                status = self._await_signal(timeline, ticket)
         self.check(status, "signal a semaphore")
         return timeline.semaphore, ticket
 
