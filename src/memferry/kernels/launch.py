@@ -1,25 +1,17 @@
-"""Running Triton kernels on memferry's streams, with no framework.
-
-memferry keeps the compiled kernels on disk itself, so that most programs never import Triton.
-"""
+"""Running Triton kernels on memferry's streams, with no framework."""
 
 import base64
-import contextlib
 import functools
-import hashlib
 import importlib
 import importlib.util
-import json
 import os
-import tempfile
 import threading
-from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from memferry.backends.device import Device, Stream
 from memferry.backends.functions import Function, HostFunction
 from memferry.errors import report_slow_path
+from memferry.kernels.cache import Binary, digest_of, recall_or_build
 
 _loading = threading.Lock()
 _interpreting = threading.Lock()  # the interpreter patches Triton's modules while it runs
@@ -38,12 +30,6 @@ def obstacle(device: Device) -> str | None:
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
-
-
-@dataclass(frozen=True)
-class Binary:
-    cubin: str  # in Base64
-    shared_bytes: int
 
 
 class Kernel:
@@ -101,22 +87,10 @@ class Kernel:
         return getattr(importlib.import_module(self.module), self.name)
 
     def _key(self, capability: int) -> str:
-        return f"{self.name}-{self.warps}-sm{capability}-{_digest(self.module.rpartition('.')[0])}"
+        return f"{self.name}-{self.warps}-sm{capability}-{digest_of(self.module.rpartition('.')[0])}"
 
     def binary(self, capability: int) -> Binary:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        path = Path(home, "memferry", f"{self._key(capability)}.json")
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return Binary(**json.loads(path.read_bytes()))
-        binary = self.compile(capability)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-                json.dump(asdict(binary), draft)
-            os.replace(draft.name, path)
-        except OSError as error:
-            report_slow_path(f"kernels cannot be kept in {path.parent}: {error.strerror}", warn=True)
-        return binary
+        return recall_or_build(self._key(capability), functools.partial(self.compile, capability))
 
 
 @functools.cache
@@ -129,10 +103,3 @@ def failure_to_build(kernels: tuple[Kernel, ...], device: Device) -> str | None:
         report_slow_path(reason := f"the kernels cannot be built for {device.model}: {error}", warn=True)
         return reason
     return None
-
-
-@functools.cache
-def _digest(package: str) -> str:
-    folder = Path(importlib.import_module(package).__path__[0])
-    sources = sorted([*folder.glob("*.py"), *folder.glob("*.pxd"), *Path(__file__).parent.glob("*.py")])
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:24]
