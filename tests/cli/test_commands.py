@@ -106,3 +106,8 @@ def test_the_example_moves_a_named_file(tmp_path):
     assert "0 bytes went" in run_example(tmp_path / "é empty").stdout
     assert "48 bytes went" in run_example(tmp_path / "big endian.NPY").stdout
     assert run_example(tmp_path / "missing").stderr.startswith("error: ")
+
+
+@pytest.mark.parametrize("command", [["pooling"], ["loader", "--only", "prefetch", "--largest", "1KiB"]])
+def test_a_benchmark_of_pytorch_refuses_a_vulkan_device(vulkan, command):
+    assert "needs PyTorch, which cannot use vulkan:0" in run("bench", *command).stderr

@@ -44,6 +44,14 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(1) from error
 
 
+def _run(
+    cases: Callable[[mf.Device], Mapping[str, Case]], device: str | None, only: str, as_json: bool
+) -> None:
+    with _plain_errors():
+        place = mf.device(device)
+        run_cases(cases(place), place, only, as_json)
+
+
 def _run_sized(
     cases: Callable[[mf.Device, int], Mapping[str, Case]],
     device: str | None,
@@ -51,9 +59,7 @@ def _run_sized(
     only: str,
     as_json: bool,
 ) -> None:
-    with _plain_errors():
-        place = mf.device(device)
-        run_cases(cases(place, _largest_bytes(largest, place)), place, only, as_json)
+    _run(lambda place: cases(place, _largest_bytes(largest, place)), device, only, as_json)
 
 
 def _largest_bytes(largest: str, device: mf.Device) -> int:
@@ -161,9 +167,7 @@ def sharing(
     """Run PyTorch, CuPy, Numba and JAX on one GPU, with and without mf.share()."""
     from memferry.cli.bench.sharing.cases import cases
 
-    with _plain_errors():
-        place = mf.device(device)
-        run_cases(cases(place, seconds), place, only, as_json)
+    _run(partial(cases, seconds=seconds), device, only, as_json)
 
 
 @bench.command()
@@ -180,9 +184,7 @@ def sweep(
 @bench.command()
 def pooling(device: DeviceName = None, as_json: AsJson = False) -> None:
     """Time a small PyTorch training with no pools, and with each kind."""
-    with _plain_errors():
-        place = mf.device(device)
-        run_cases(pooling_cases.cases(place), place, "", as_json)
+    _run(pooling_cases.cases, device, "", as_json)
 
 
 @bench.command()

@@ -9,13 +9,12 @@ from memferry.arrays.array import Array
 from memferry.arrays.dtypes import DType
 from memferry.loader.kernels.records import BATCH_FIELDS
 from memferry.loader.outputs import Form, Input, Output
-from memferry.loader.placing import RUN_DTYPE, Placer
+from memferry.loader.placing import RUN_BYTES, RUN_DTYPE, Placer
 from memferry.loader.plan import Share, Window
 from memferry.loader.slabs import Maker, Slab
 from memferry.parquet.column import Column
 from memferry.system.profiling import profiled
 
-_RUN_BYTES = 2 * RUN_DTYPE.itemsize
 _TOTAL, _VALUES = BATCH_FIELDS.index("total"), BATCH_FIELDS.index("values")
 
 
@@ -90,7 +89,7 @@ class Assembler:
         for draft in drafts:
             runs, offsets = draft.address(output), draft.slab.parts[output.name][0].view.address
             described += [
-                (runs + row * _RUN_BYTES, rows, offsets + row * self._offset_dtype.itemsize, 0, 0)
+                (runs + row * RUN_BYTES, rows, offsets + row * self._offset_dtype.itemsize, 0, 0)
                 for row, rows in zip(accumulate(draft.slab.sizes, initial=0), draft.slab.sizes, strict=False)
             ]
         batches, first = self._placer.number_runs(np.array(described), self._offset_dtype), 0

@@ -7,6 +7,7 @@ import numpy as np
 
 from memferry.errors import report_slow_path
 from memferry.loader.outputs import Form, Input, Output
+from memferry.loader.placing import RUN_BYTES
 from memferry.loader.plan import Plan
 from memferry.parquet.file import RowGroup
 from memferry.sizes import GiB, KiB, MiB, format_size
@@ -20,7 +21,7 @@ SLAB_BYTES, SLAB_BATCHES = 16 * MiB, 256
 SPARE_SLABS = 4
 # A window mixes an eighth of the row groups, within these bounds.
 FEWEST_MIXED, MOST_MIXED = 16, 256
-PLACE_BYTES, RUN_BYTES, OFFSET_BYTES = 8, 16, 8
+PLACE_BYTES, OFFSET_BYTES = 8, 8
 
 
 @dataclass(frozen=True)

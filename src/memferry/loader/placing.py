@@ -23,6 +23,7 @@ KERNELS = {
     for name in ("place_rows", "place_cells", "place_lists", "number_runs", "copy_runs")
 }
 RUN_DTYPE = np.dtype(np.int64)
+RUN_BYTES = 2 * RUN_DTYPE.itemsize
 _CELLS_TO_A_THREAD = 1 << 20
 
 

@@ -8,6 +8,7 @@ from memferry.cli.bench.measure import Contender, race
 from memferry.sizes import KiB
 
 STEPS = 20_000
+LIVE_BLOCKS = 500
 
 # Which slot to replace, and with how many bytes.
 Script = list[tuple[int, int]]
@@ -15,18 +16,20 @@ Player = Callable[[Script], None]
 
 
 def scripts(largest_bytes: int) -> dict[str, Script]:
-    """One size again and again; and 500 live blocks, log-uniform from 256 B to 16 MiB, replaced at random."""
+    """One size again and again; and live blocks, log-uniform from 256 B to 16 MiB, replaced at random."""
     random = np.random.default_rng(0)
     sizes = np.exp2(random.uniform(8, np.log2(max(largest_bytes // 64, 512)), STEPS)).astype(int)
     return {
         "same size": [(0, 4 * KiB)] * STEPS,
-        "random churn": list(zip(random.integers(0, 500, STEPS).tolist(), sizes.tolist(), strict=True)),
+        "random churn": list(
+            zip(random.integers(0, LIVE_BLOCKS, STEPS).tolist(), sizes.tolist(), strict=True)
+        ),
     }
 
 
 def dropping(allocate: Callable[[int], object]) -> Player:
     """For allocators whose blocks are freed with their Python object."""
-    live: list[object] = [None] * 500
+    live: list[object] = [None] * LIVE_BLOCKS
 
     def play(script: Script) -> None:
         for slot, nbytes in script:

@@ -136,6 +136,15 @@ def gpu_torch(device: mf.Device) -> Any:
     return torch
 
 
+def require_torch(device: mf.Device) -> Any:
+    """For a benchmark that cannot do without."""
+    if device.kind == "vulkan":
+        raise ValueError(f"this benchmark needs PyTorch, which cannot use {device}")
+    if (torch := installed("torch") if device.kind == "cpu" else gpu_torch(device)) is None:
+        raise ImportError(f"this benchmark needs a PyTorch for {device}: install memferry's [torch] extra")
+    return torch
+
+
 def torch_on(device: mf.Device) -> Any:
     """PyTorch, if it can use `device`."""
     torch = installed("torch")

@@ -13,7 +13,7 @@ import memferry as mf
 from memferry.cli.bench.alloc.numpy_arrays import numpy_arrays
 from memferry.cli.bench.alloc.traces import replay_and_report
 from memferry.cli.bench.alloc.waste import waste
-from memferry.cli.bench.churn import Player, Script, dropping, scripts, seconds_per_step
+from memferry.cli.bench.churn import LIVE_BLOCKS, Player, Script, dropping, scripts, seconds_per_step
 from memferry.cli.bench.measure import (
     Case,
     Contender,
@@ -48,7 +48,7 @@ def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
 
 def _by_address(resource: Any) -> Player:
     """RMM's quickest interface. The blocks that are left go with the resource."""
-    live: list[Any] = [None] * 500
+    live: list[Any] = [None] * LIVE_BLOCKS
     allocate, deallocate = resource.allocate, resource.deallocate
 
     def play(script: Script) -> None:

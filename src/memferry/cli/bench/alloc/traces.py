@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import memferry as mf
+from memferry.cli.bench.churn import LIVE_BLOCKS
 from memferry.cli.bench.measure import Row
 from memferry.sizes import KiB
 from memferry.traces.replay import Script, VirtualMemory, play
-
-LIVE_BLOCKS = 500
 
 
 def _churn(events: int) -> Script:

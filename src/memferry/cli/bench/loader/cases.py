@@ -10,11 +10,10 @@ from typing import Any
 
 import memferry as mf
 from memferry.cli.bench.loader import steps
-from memferry.cli.bench.loader.peers import TunedLoader, plain_batches
+from memferry.cli.bench.loader.peers import TunedLoader, plain_batches, stacked
 from memferry.cli.bench.loader.table import COLUMNS, ClickLog
-from memferry.cli.bench.measure import Case, Contender, Row, gpu_cupy, gpu_torch, installed, race
-from memferry.cli.bench.tables import DENSE, SPARSE
-from memferry.errors import import_extra
+from memferry.cli.bench.measure import Case, Contender, Row, gpu_cupy, installed, race, require_torch
+from memferry.cli.bench.tables import SPARSE
 from memferry.sizes import KiB
 
 LARGE_BATCH, SMALL_BATCH = 65_536, 1024
@@ -31,9 +30,7 @@ for batch in mf.Loader(sys.argv[1], {}, columns={}, fill=0, shuffle=True, device
 
 
 def cases(device: mf.Device, largest_bytes: int) -> dict[str, Case]:
-    torch = import_extra("torch")
-    if device.kind == "cuda" and gpu_torch(device) is None:
-        raise ImportError("the baselines need a PyTorch that can use the GPU")
+    torch = require_torch(device)
     log = ClickLog(torch, device, largest_bytes)
     return {
         "epoch": partial(epochs, log),
@@ -87,14 +84,9 @@ def small_batches(log: ClickLog) -> Iterator[Row]:
     for label, seconds in _passes(log, _frameworks(log, SMALL_BATCH), 2).items():
         yield Row(case + label, "s", seconds / count, "limit", 30e-6, log.target(1))
     apart = log.loader(SMALL_BATCH, columns=None)
-    log.check(_stacked(log.torch, batch) for batch in log.loader(LARGE_BATCH, columns=None))
+    log.check(stacked(log.torch, batch) for batch in log.loader(LARGE_BATCH, columns=None))
     seconds = race({"": Contender(partial(_drain, log.device), lambda: apart)}, 1)[""]
     yield Row(f"{case}, 40 separate tensors", "s", seconds / count, "limit", 30e-6)
-
-
-def _stacked(torch: Any, batch: dict[str, Any]) -> dict[str, Any]:
-    dense, sparse = (torch.stack([batch[name] for name in names], 1) for names in (DENSE, SPARSE))
-    return {"label": batch["label"], "dense": dense, "sparse": sparse}
 
 
 def start_up(log: ClickLog, file_count: int) -> Iterator[Row]:

@@ -19,6 +19,11 @@ def _tensor(torch: Any, column: Any) -> Any:
     return torch.from_numpy((column.fill_null(0) if column.null_count else column).to_numpy())
 
 
+def stacked(torch: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    dense, sparse = (torch.stack([batch[name] for name in names], 1) for names in (DENSE, SPARSE))
+    return {"label": batch["label"], "dense": dense, "sparse": sparse}
+
+
 def plain_batches(log: ClickLog, batch_size: int) -> Iterator[dict[str, Any]]:
     """It is spared the shuffle."""
     torch = log.torch
@@ -26,8 +31,7 @@ def plain_batches(log: ClickLog, batch_size: int) -> Iterator[dict[str, Any]]:
     for path in log.paths:
         for rows in pq.ParquetFile(path).iter_batches(batch_size):
             moved = {name: _tensor(torch, rows[name]).to(log.device.name) for name in rows.column_names}
-            dense, sparse = (torch.stack([moved[name] for name in names], 1) for names in (DENSE, SPARSE))
-            yield {"label": moved["label"], "dense": dense, "sparse": sparse}
+            yield stacked(torch, moved)
 
 
 class TunedLoader:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import memferry as mf
-from memferry.cli.bench.measure import Contender, gpu_torch, require_equal
+from memferry.cli.bench.measure import Contender, require_equal, require_torch
 from memferry.sizes import MiB
 from memferry.system.limits import cpu_share
 
@@ -28,11 +28,7 @@ class Baseline:
     def __init__(self, source: Path, device: mf.Device) -> None:
         self._paths = sorted(source.iterdir()) if source.is_dir() else [source]
         self._threads = ThreadPoolExecutor(cpu_share())
-        self._torch = gpu_torch(device)
-        if device.kind == "cuda" and self._torch is None:
-            raise ImportError(
-                "the baseline needs a PyTorch that can use the GPU: install memferry's [torch] extra"
-            )
+        self._torch = require_torch(device) if device.kind == "cuda" else None
         if self._torch is not None:
             self._torch.set_num_threads(1)  # the pool's threads fill the cores already
             warnings.filterwarnings("ignore", "The given buffer is not writable")

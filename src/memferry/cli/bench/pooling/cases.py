@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.measure import Case, Contender, Row, gpu_torch, installed, race, require_equal
+from memferry.cli.bench.measure import Case, Contender, Row, race, require_equal, require_torch
 from memferry.memory.recipes import POOL_TYPES, parse
 
 BATCHES = 32
@@ -59,11 +59,7 @@ def _clicks(torch: Any) -> Workload:
 
 
 def cases(device: mf.Device) -> dict[str, Case]:
-    torch = installed("torch") if device.kind == "cpu" else gpu_torch(device)
-    if torch is None:
-        raise ValueError(
-            f"this benchmark needs a PyTorch that can use {device}: install memferry's [torch] extra"
-        )
+    torch = require_torch(device)
     return {
         name: partial(compare, name, make, torch, device)
         for name, make in (("Click log", _clicks), ("Images", _images))
