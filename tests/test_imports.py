@@ -1,11 +1,10 @@
 """Imports inside functions and in child programs may run only on a GPU, so their names are checked here."""
 
 import ast
-import pkgutil
 import re
 from pathlib import Path
 
-import pytest
+from support import run_python
 
 ROOT = Path(__file__).parent.parent
 IMPORT_IN_TEXT = re.compile(r"from (memferry[\w.]*) import (\w+(?:, \w+)*)")
@@ -22,11 +21,10 @@ def names_in(source):
                 yield from (f"{module}.{name}" for name in names.split(", "))
 
 
-@pytest.mark.parametrize("folder", ["src", "tests", "tools", "examples"])
-def test_every_name_taken_from_memferry_exists(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for name in names_in(path.read_text()):
-            try:
-                pkgutil.resolve_name(name)
-            except AttributeError:
-                pytest.fail(f"{path} names {name}")
+def test_every_name_taken_from_memferry_exists():
+    paths = [
+        path for folder in ("src", "tests", "tools", "examples") for path in (ROOT / folder).rglob("*.py")
+    ]
+    names = sorted({name for path in paths for name in names_in(path.read_text())})
+    # In this process, Triton's kernels may be imported only once its interpreter is on.
+    run_python(f"import pkgutil; list(map(pkgutil.resolve_name, {names}))")
