@@ -6,7 +6,7 @@ import pytest
 from parquet_support import PUBLIC_FILES, read_like_pyarrow
 
 from memferry.parquet.file import ParquetFile
-from memferry.parquet.layout import is_number
+from memferry.parquet.kinds import is_number
 
 each_file = pytest.mark.parametrize("path", PUBLIC_FILES, ids=lambda path: path.stem)
 

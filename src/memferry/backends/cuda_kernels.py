@@ -10,7 +10,7 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.memferry.backends.cuda import CudaBackend
 from cython.cimports.memferry.backends.functions import Grid
 
-from memferry.backends.cuda_setup import call, retain_context
+from memferry.backends.cuda_setup import attribute_of, call, retain_context
 from memferry.backends.device import Stream
 from memferry.backends.functions import Function
 
@@ -19,15 +19,8 @@ _context_of = cache(retain_context)
 
 def capability(ordinal: int) -> int:
     """Such as 90."""
-    kinds = driver.CUdevice_attribute
-    major, minor = (
-        call(driver.cuDeviceGetAttribute, kind, call(driver.cuDeviceGet, ordinal))
-        for kind in (
-            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
-    )
-    return int(10 * major + minor)
+    major = attribute_of(ordinal, "COMPUTE_CAPABILITY_MAJOR")
+    return 10 * major + attribute_of(ordinal, "COMPUTE_CAPABILITY_MINOR")
 
 
 @contextmanager

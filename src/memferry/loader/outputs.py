@@ -14,9 +14,8 @@ import pyarrow as pa
 from memferry.arrays.dtypes import DType
 from memferry.loader.categories import Categories, is_text
 from memferry.loader.features import Feature
-from memferry.parquet.column import storage_of
 from memferry.parquet.dataset import Dataset
-from memferry.parquet.layout import dtype_of, is_number, is_plain_list
+from memferry.parquet.kinds import dtype_of, is_number, is_plain_list, storage_of
 
 Columns = Iterable[str] | Mapping[str, str | Iterable[str] | Feature] | None
 

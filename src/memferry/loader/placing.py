@@ -14,7 +14,8 @@ from memferry.kernels.launch import Kernel, failure_to_build, obstacle
 from memferry.loader.kernels import loops, records
 from memferry.loader.outputs import Form, Input, Output, bounds_of, is_float
 from memferry.loader.plan import Window
-from memferry.parquet.column import Column, storage_of
+from memferry.parquet.column import Column
+from memferry.parquet.kinds import storage_of
 from memferry.parquet.workers import in_parallel
 from memferry.transfer.api import to_device, to_host
 

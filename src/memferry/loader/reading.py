@@ -13,11 +13,11 @@ from memferry.backends.device import Stream
 from memferry.errors import FormatError
 from memferry.loader.outputs import Input, Output
 from memferry.loader.plan import Piece
-from memferry.parquet.column import Column, storage_of
+from memferry.parquet.column import Column
 from memferry.parquet.dataset import Dataset, Selection
 from memferry.parquet.file import RowGroup
 from memferry.parquet.host import decode_on_host
-from memferry.parquet.layout import is_plain_list
+from memferry.parquet.kinds import is_plain_list, storage_of
 from memferry.parquet.reader import read_selection
 from memferry.parquet.results import Results
 from memferry.parquet.upload import upload

@@ -13,7 +13,7 @@ from memferry.backends import discovery
 from memferry.backends.device import Device
 from memferry.memory.recipes import recipe_in_force
 from memferry.memory.recorder import as_configured, follow_trace_setting
-from memferry.memory.resource import KIND_NAMES, Resource, kind_named
+from memferry.memory.resource import KIND_NAMES, Resource, kind_named, require_resource
 
 AnyResource = TypeVar("AnyResource", bound=Resource)
 
@@ -80,6 +80,5 @@ def using(resource: AnyResource) -> Iterator[AnyResource]:
 
 
 def _place_of(resource: Resource) -> tuple[Device | None, int]:
-    if not isinstance(resource, Resource):
-        raise TypeError(f"expected a memferry resource, not {type(resource).__name__}")
+    require_resource(resource)
     return resource.device, kind_named(resource.kind)

@@ -170,8 +170,7 @@ class Resource(Allocator):
                 memory.close()
 
     def wrap(self, upstream: Resource) -> int:
-        if not isinstance(upstream, Resource):
-            raise TypeError(f"upstream must be a memferry resource, not {type(upstream).__name__}")
+        require_resource(upstream, "upstream")
         if self.upstream is not None:
             raise TypeError("a resource cannot be initialised twice")
         cython.cast(Resource, upstream).check_placed()
@@ -320,6 +319,11 @@ class Resource(Allocator):
             f"{used} used by {stats.live_buffers:,} buffers, {reserved} reserved, "
             f"largest gap {format_size(stats.largest_gap_bytes)}; {limit}.{notes}"
         )
+
+
+def require_resource(value: Any, name: str = "resource") -> None:
+    if not isinstance(value, Resource):
+        raise TypeError(f"{name} must be a memferry resource, not {type(value).__name__}")
 
 
 def notes_on_shortage(device: Device) -> str:

@@ -9,13 +9,9 @@ import pyarrow as pa
 from memferry.arrays.array import Array
 from memferry.backends.device import Device
 from memferry.parquet import export
-from memferry.parquet.layout import is_number
+from memferry.parquet.kinds import is_number, storage_of
 from memferry.parquet.results import part_of
 from memferry.transfer.api import to_device, to_host
-
-
-def storage_of(kind: Any) -> Any:
-    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memferry.errors import FormatError
+from memferry.parquet.kinds import dtype_of, is_number, is_plain_list
 
 MAGIC = b"PAR1"
 # What `pyarrow.parquet.read_table` does by default, and checksums.
@@ -110,25 +111,6 @@ def _leaf_count(kind: Any) -> int:
     if not pa.types.is_nested(kind):
         return 1
     return sum(_leaf_count(kind.field(index).type) for index in range(kind.num_fields))
-
-
-def is_plain_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
-        kind
-    )
-
-
-def is_number(kind: Any) -> bool:
-    """Booleans, dates and times count."""
-    return bool(pa.types.is_primitive(kind)) and not pa.types.is_interval(kind)
-
-
-def dtype_of(kind: Any) -> np.dtype[Any]:
-    """What the values of a fixed-width type are held as. Dates and times are integers; booleans are bits."""
-    if pa.types.is_boolean(kind) or not is_number(kind):
-        return np.dtype(np.uint8)
-    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
-    return np.dtype(f"{letter}{kind.byte_width}")
 
 
 def _numbers(field: Any, leaf: Any) -> Numbers | None:

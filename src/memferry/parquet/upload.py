@@ -10,8 +10,9 @@ from memferry.arrays.array import Array
 from memferry.arrays.frameworks.base import BYTE
 from memferry.errors import FormatError
 from memferry.parquet import results as limits
-from memferry.parquet.column import Column, storage_of
-from memferry.parquet.layout import UNVIEWED, dtype_of
+from memferry.parquet.column import Column
+from memferry.parquet.kinds import dtype_of, storage_of
+from memferry.parquet.layout import UNVIEWED
 from memferry.parquet.results import Results, part_of
 from memferry.transfer.api import copy
 

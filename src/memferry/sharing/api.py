@@ -10,7 +10,7 @@ from memferry.backends.discovery import started_devices
 from memferry.memory import neighbours
 from memferry.memory.recipes import recipe_in_force
 from memferry.memory.registry import set_resource
-from memferry.memory.resource import Resource, stack_of
+from memferry.memory.resource import Resource, require_resource, stack_of
 from memferry.memory.sources import DriverPool
 from memferry.sharing import ledger
 from memferry.sharing.plan import DRIVER_POOL, MODULES, Plan, library
@@ -52,8 +52,7 @@ def share(resource: Resource | None = None, *, torch: Literal["native", "pool"] 
 
 
 def _check_resource(resource: Resource) -> None:
-    if not isinstance(resource, Resource):
-        raise TypeError(f"expected a memferry resource, not {type(resource).__name__}")
+    require_resource(resource)
     if resource.kind != "device":
         raise ValueError(
             f"share() takes device memory, not {resource!r}; CuPy's pinned memory follows mf.set_resource()"

@@ -29,7 +29,7 @@ from cython.cimports.posix.mman import MADV_DONTNEED, madvise
 
 from memferry.errors import OutOfMemory, report_slow_path
 from memferry.memory.registry import get_resource
-from memferry.memory.resource import Resource
+from memferry.memory.resource import Resource, require_resource
 from memferry.memory.sources import HostMemory
 from memferry.sizes import LARGEST
 
@@ -56,8 +56,7 @@ def numpy_allocator(resource: Resource | None = None) -> Iterator[Resource]:
     this thread or asyncio task alone, and its arrays may outlive it.
     """
     source = get_resource(kind="host") if resource is None else resource
-    if not isinstance(source, Resource):
-        raise TypeError(f"expected a memferry resource, not {type(source).__name__}")
+    require_resource(source)
     previous = PyDataMem_SetHandler(_new_handler(source))
     try:
         yield source

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
-from memferry.backends.base cimport MemoryKind, Region
+from memferry.backends.base cimport Region
 from memferry.backends.vulkan.driver cimport Driver, Word
 from memferry.system.native cimport pthread_mutex_t
 

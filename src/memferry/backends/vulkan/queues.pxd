@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from memferry.backends.vulkan.allocations cimport Allocation, Allocations
 from memferry.backends.vulkan.driver cimport Driver, Word
