@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import os
+import re
 import threading
 import time
 import traceback
@@ -23,6 +24,7 @@ from memferry.transfer.staging import staging_for
 TINY, SMALL, BULK = 4 * KiB + 1, 600 * KiB + 3, 4 * MiB + 5
 ROWS = 3000
 OPERATIONS = {}
+COMPLAINT = re.compile("Traceback|Exception|Fatal")  # on a program's stderr
 
 
 class Attempt(NamedTuple):

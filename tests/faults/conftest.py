@@ -1,6 +1,5 @@
 import importlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tripwires
+from operations import COMPLAINT
 
 HERE = Path(__file__).parent
 
@@ -35,9 +35,9 @@ def wires(relays, device):
 
 @pytest.fixture
 def program(tmp_path):
-    """Runs a function of programs.py in a fresh process, which must end with `status` and no error."""
+    """Runs a function of programs.py in a fresh process, which must end with no error."""
 
-    def run(name, *arguments, status=0, **environment):
+    def run(name, *arguments, timeout_s=100, **environment):
         folder = tempfile.mkdtemp(dir=tmp_path)
         paths = [str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         finished = subprocess.run(
@@ -53,10 +53,10 @@ def program(tmp_path):
             env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), "TRITON_INTERPRET": "0", **environment},
             capture_output=True,
             text=True,
-            timeout=100,
+            timeout=timeout_s,
         )
-        assert finished.returncode == status, f"{arguments}: {finished.stderr}"
-        assert not re.search("Traceback|Exception|Fatal", finished.stderr), f"{arguments}: {finished.stderr}"
+        assert finished.returncode == 0, f"{arguments}: {finished.stderr}"
+        assert not COMPLAINT.search(finished.stderr), f"{arguments}: {finished.stderr}"
         return Path(folder)
 
     return run

@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import functools
+import gc
 import importlib
 import itertools
 import logging
@@ -112,15 +113,61 @@ def first_use(folder, relays_folder):
                 in_a_child(functools.partial(attempt, wires[call], nth, how, name))
 
 
+def leave_often(folder, runs):
+    """Each run is forked before anything has started, as imports would take most of its time."""
+    for name in ("torch", "pyarrow.parquet", "pyarrow.compute"):
+        importlib.import_module(name)
+    gc.freeze()
+    seeds, running = list(range(int(runs))), {}
+    while seeds or running:
+        if seeds and len(running) < len(os.sched_getaffinity(0)):
+            (own := folder / str(seed := seeds.pop())).mkdir()
+            if not (child := os.fork()):
+                os.dup2(os.open(own / "stderr", os.O_WRONLY | os.O_CREAT), 2)
+                return leave(own, seed)
+            running[child] = own, time.monotonic() + 90
+        time.sleep(0.005)
+        for child, (own, deadline) in list(running.items()):
+            has_ended, status = os.waitpid(child, os.WNOHANG)
+            if has_ended:
+                del running[child]
+                (own / "outcome").write_text(_outcome(own, os.waitstatus_to_exitcode(status)))
+            elif time.monotonic() > deadline:
+                os.kill(child, signal.SIGABRT)  # which makes it print its threads
+
+
+def _outcome(folder, status):
+    saved, last = folder / "saved.npy", folder / "last"
+    is_whole = saved.exists() and np.load(saved).all() and last.exists() and last.read_bytes() == b"\1" * 9
+    saved.unlink(missing_ok=True)
+    return f"status {status}, files {'whole' if is_whole else 'lost'}"
+
+
 def leave(folder, seed):
     """End, in one of four ways, while every kind of work is under way."""
+    import torch
+
+    dropping = threading.Event()
+
+    class SlowToFree(np.ndarray):
+        def __del__(self):
+            dropping.set()
+            time.sleep(0.005)
+
+    def drop_tensors():
+        """Return once they are being dropped: a thread that is killed in a tensor's destructor aborts."""
+        mf.to_device([torch.from_numpy(SlowToFree(MiB // 2, np.uint8)) for _ in range(20)], wait=False)
+        dropping.wait(1)
+
+    atexit.register(drop_tensors)  # early, so that it runs late
+    mf.configure(cpu_staging=seed % 3 > 0)
     choose = random.Random(seed)
     bench, source = bench_in(folder, "main"), np.ones(choose.choice([1, 9, 70]) * MiB, np.uint8)
     atexit.register(lambda: mf.write(folder / "last", mf.to_device(source[:9], wait=False).result()))
     mf.configure(trace=folder / "trace")
     passes = [
         iter(mf.Loader([bench_in(folder, "rows").parquet()] * 50, 100, max_bytes=MiB, framework=None)),
-        iter(mf.prefetch(itertools.repeat(source[:MiB]))),
+        iter(mf.prefetch(itertools.repeat([source[:MiB], torch.empty(9)]))),
     ]
     kept = [next(batches) for batches in passes]
     others = [name for name in OPERATIONS if name not in TRANSFERS]
@@ -134,7 +181,7 @@ def leave(folder, seed):
     mf.to_device(source, wait=False)
     globals().update(locals())
     sys.excepthook = lambda *error: None
-    ending = int(seed) % 4
+    ending = seed % 4
     if ending == 1:
         sys.exit(3)
     if ending == 2:

@@ -2,13 +2,13 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
+from operations import COMPLAINT
 
 EXIT_RUNS = int(os.environ.get("EXIT_RUNS", 4))
+EXIT_TIMEOUT_S = 100 + 10 * EXIT_RUNS
 STATUS_BY_ENDING = (0, 3, 1, -signal.SIGINT)
 
 
@@ -16,22 +16,15 @@ def test_the_first_threads_and_streams_are_refused(program, relays):
     program("first_use", Path(relays.__file__).parent, MEMFERRY_DEFAULT_DEVICE="cpu:0")
 
 
-@pytest.mark.timeout(120 + 10 * EXIT_RUNS)
+@pytest.mark.timeout(EXIT_TIMEOUT_S + 20)
 def test_exit_with_every_kind_of_work_in_flight(program, device):
-    def run(seed):
-        folder = program(
-            "leave",
-            seed,
-            status=STATUS_BY_ENDING[seed % 4],
-            MEMFERRY_DEFAULT_DEVICE=device.name,
-            MEMFERRY_CPU_STAGING="on" if seed % 3 else "off",
-        )
-        assert np.load(folder / "saved.npy").all()
-        assert (folder / "last").read_bytes() == b"\1" * 9
-        (folder / "saved.npy").unlink()
-
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as threads:
-        list(threads.map(run, range(EXIT_RUNS)))
+    folder = program("leave_often", EXIT_RUNS, timeout_s=EXIT_TIMEOUT_S, MEMFERRY_DEFAULT_DEVICE=device.name)
+    failures = []
+    for seed in range(EXIT_RUNS):
+        outcome, stderr = ((folder / str(seed) / name).read_text() for name in ("outcome", "stderr"))
+        if outcome != f"status {STATUS_BY_ENDING[seed % 4]}, files whole" or COMPLAINT.search(stderr):
+            failures.append(f"seed {seed}: {outcome}\n{stderr}")
+    assert not failures, f"{len(failures)} of {EXIT_RUNS} runs failed, such as {failures[0]}"
 
 
 @pytest.mark.parametrize("name", ["fork_while_busy", "spawn_while_busy", "one_cpu", "small_container"])
