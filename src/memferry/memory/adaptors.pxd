@@ -6,11 +6,15 @@ from memferry.memory.resource cimport Resource
 
 
 cdef class Adaptor(Resource):
+    cdef uint64_t _counting
+
     cdef int take(self, Block* block, StreamRef* stream) noexcept nogil
     cdef void give(self, Block* block, StreamRef* stream) noexcept nogil
     cdef Block slab_of(self, Block* block) noexcept nogil
     cdef size_t reserved_now(self) noexcept nogil
     cdef void count(self, size_t nbytes, bint taken) noexcept nogil
+    cdef void lock_counts(self) noexcept nogil
+    cdef void unlock_counts(self) noexcept nogil
     cdef void count_more(self, size_t nbytes, bint taken) noexcept nogil
 
 

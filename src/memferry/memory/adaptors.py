@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import cython
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.memferry.backends.base import AT_CAP, NO_MEMORY, OK, RAISED
-from cython.cimports.memferry.memory.allocator import Block
+from cython.cimports.memferry.memory.allocator import Block, Tally
 from cython.cimports.memferry.system import native
+from cython.cimports.memferry.system.threads import back_off, now_ns
 
 from memferry.memory import hooks
 from memferry.memory.resource import Resource
@@ -19,6 +21,8 @@ from memferry.sizes import Size
 @cython.cclass
 class Adaptor(Resource):
     """Passes every request to `upstream`, and counts its own buffers."""
+
+    _counting: int
 
     def __init__(self, upstream: Resource) -> None:
         self.wrap(upstream)
@@ -40,20 +44,32 @@ class Adaptor(Resource):
         return self.upstream.reserved_now()
 
     def count(self, nbytes: int, taken: bool) -> None:
-        native.lock(cython.address(self.mutex))
+        self.lock_counts()
         if taken:
             self.count_taken(nbytes)
         else:
             self.count_given(nbytes)
         self.count_more(nbytes, taken)
-        native.unlock(cython.address(self.mutex))
+        self.unlock_counts()
+
+    def lock_counts(self) -> None:
+        """They are held for a few instructions, and this takes half as long as a mutex."""
+        since_ns = cython.declare(int64_t, 0)
+        while not native.exchange64(cython.address(self._counting), 0, 1):
+            since_ns = since_ns or now_ns()
+            back_off(since_ns)
+
+    def unlock_counts(self) -> None:
+        native.store64(cython.address(self._counting), 0)
 
     def count_more(self, nbytes: int, taken: bool) -> None:
-        """For subclasses. The mutex is held."""
+        """For subclasses. The counts are locked."""
 
     def stats(self) -> Stats:
         """The buffers that passed through here, and the memory that the upstream reserves."""
-        own = super().stats()
+        self.lock_counts()
+        own = cython.declare(Tally, self.tally)
+        self.unlock_counts()
         return replace(
             self.upstream.stats(),
             used_bytes=own.used_bytes,

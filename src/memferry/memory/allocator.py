@@ -31,7 +31,7 @@ class Allocator:
         """Take back a block that work queued on `stream` may still be using."""
 
     def count_taken(self, nbytes: int) -> None:
-        """The caller holds the mutex, as for the other counts."""
+        """The caller has locked the counts, as for the others."""
         self.tally.used_bytes += nbytes
         self.tally.peak_bytes = max(self.tally.peak_bytes, self.tally.used_bytes)
         self.tally.live_buffers += 1

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import cython
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.memferry.memory.statistics import Counts
-from cython.cimports.memferry.system import native
 
 from memferry.memory.adaptors import Adaptor
 from memferry.memory.resource import Resource
@@ -108,10 +107,10 @@ class Scope:
         if self._entered:
             raise RuntimeError("the scope is open already")
         self._entered = True
-        native.lock(cython.address(self._statistics.mutex))
+        self._statistics.lock_counts()
         self._counts = Counts(0, 0, 0, 0, self._statistics._open)
         self._statistics._open = cython.address(self._counts)
-        native.unlock(cython.address(self._statistics.mutex))
+        self._statistics.unlock_counts()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -131,12 +130,12 @@ class Scope:
         if not self._entered:
             return
         self._entered = False
-        native.lock(cython.address(self._statistics.mutex))
+        self._statistics.lock_counts()
         link = cython.address(self._statistics._open)
         while link[0] != cython.address(self._counts):
             link = cython.address(link[0].next)
         link[0] = self._counts.next
-        native.unlock(cython.address(self._statistics.mutex))
+        self._statistics.unlock_counts()
 
     def __call__(self, function: Function) -> Any:
         return _scoped(function, functools.partial(Scope, self._statistics, self.name or _name_of(function)))
