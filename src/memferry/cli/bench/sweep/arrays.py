@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import memferry as mf
-from memferry.cli.bench.measure import Case, Row, require_equal
-from memferry.cli.bench.sweep.libraries import Job, Library, Sweep
+from memferry.cli.bench.measure import Case, Row, installed, require_equal
+from memferry.cli.bench.sweep.libraries import Job, Library, Sweep, downloadable, mapped
 from memferry.sizes import format_size
 
 SIZES = (140, 39_000, 777_000, 23_000_000, 333_000_000)
@@ -39,7 +39,7 @@ def cases(sweep: Sweep) -> dict[str, Case]:
     found: dict[str, Case] = {}
     for nbytes in (size for size in SIZES if size <= sweep.largest_bytes):
         size = format_size(nbytes)
-        for job in (uploads, downloads, copies, new_arrays):
+        for job in (uploads, downloads, copies, new_arrays, pinned_arrays):
             found[f"{job.__name__} {size}"] = partial(job, sweep, nbytes)
         if nbytes in STRIDED_SIZES:
             found |= {
@@ -78,29 +78,22 @@ def uploads(sweep: Sweep, nbytes: int, layout: str = "dense") -> Iterator[Row]:
 def downloads(sweep: Sweep, nbytes: int, layout: str = "dense") -> Iterator[Row]:
     data, view = matrix_of(nbytes), _laid_out(layout)
 
-    def source(framework: str | None, upload: Callable[[Any], Any], settle: Callable[[Any], Any]) -> Any:
-        kept = view(upload(data))
-        settle(kept)
-        # JAX downloads an array only once.
-        return (lambda: settle(kept.copy())) if framework == "jax" else lambda: kept
-
     def ours(framework: str | None) -> Job | None:
         if framework is None and layout != "dense":
             return None
-        upload = partial(mf.to_device, device=sweep.device, framework=framework)
-        return Job(mf.to_host, source(framework, upload, lambda array: _ready(array, framework)))
+        return Job(
+            mf.to_host, downloadable(view(mf.to_device(data, sweep.device, framework=framework)), framework)
+        )
 
     def theirs(library: Library) -> Job | None:
         if library.framework is None and layout != "dense":
             return None
-        return Job(library.peer.download, source(library.framework, library.peer.upload, library.peer.settle))
+        kept = view(library.peer.upload(data))
+        library.peer.settle(kept)
+        return Job(library.peer.download, downloadable(kept, library.framework))
 
     check = partial(require_equal, expected=view(data))
     return sweep.compare(f"to_host {format_size(nbytes)} {layout}", ours, theirs, check)
-
-
-def _ready(array: Any, framework: str | None) -> Any:
-    return array.block_until_ready() if framework == "jax" else array
 
 
 def copies(sweep: Sweep, nbytes: int) -> Iterator[Row]:
@@ -155,10 +148,25 @@ def new_arrays(sweep: Sweep, nbytes: int) -> Iterator[Row]:
         yield from sweep.compare(f"{call} {format_size(nbytes)}", ours, theirs, partial(check, call))
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _mapped(function, value) for key, value in tree.items()}
-    return function(tree)
+def pinned_arrays(sweep: Sweep, nbytes: int) -> Iterator[Row]:
+    if sweep.device.kind != "cuda":  # no other library pins for these
+        return iter(())
+    shape = matrix_of(nbytes).shape
+
+    def ours(framework: str | None) -> Job:
+        framework = None if framework == "cupy" else framework  # its pinned arrays are NumPy's
+        return Job(lambda _: mf.pinned_empty(shape, np.float32, framework=framework, device=sweep.device))
+
+    def theirs(library: Library) -> Job | None:
+        if library.framework == "torch":
+            return Job(lambda _: library.module.empty(shape, dtype=library.module.float32, pin_memory=True))
+        if library.framework == "cupy":
+            empty_pinned = installed("cupyx").empty_pinned
+            return Job(lambda _: empty_pinned(shape, np.float32))
+        return None
+
+    case = f"pinned_empty {format_size(nbytes)}"
+    return sweep.compare(case, ours, theirs, lambda array: require_equal(array.shape, shape))
 
 
 def _leaves(tree: Any) -> list[Any]:
@@ -190,22 +198,19 @@ def _tree(sweep: Sweep, name: str, tree: Any) -> Iterator[Row]:
         return partial(mf.to_device, device=sweep.device, framework=framework)
 
     def download(call: Callable[[Any], Any], framework: str | None) -> Job:
-        kept = upload(framework)(tree)
-        if framework == "jax":
-            return Job(call, lambda: _mapped(lambda leaf: _ready(leaf.copy(), framework), kept))
-        return Job(call, lambda: kept)
+        return Job(call, downloadable(upload(framework)(tree), framework))
 
     yield from sweep.compare(
         f"to_device of a tree, {name}",
         lambda framework: Job(upload(framework), lambda: tree),
-        lambda library: Job(partial(_mapped, library.peer.upload), lambda: tree) if library.module else None,
+        lambda library: Job(partial(mapped, library.peer.upload), lambda: tree) if library.module else None,
         check,
     )
     yield from sweep.compare(
         f"to_host of a tree, {name}",
         partial(download, mf.to_host),
         lambda library: (
-            library.module and download(partial(_mapped, library.peer.download), library.framework)
+            library.module and download(partial(mapped, library.peer.download), library.framework)
         ),
         check,
     )

@@ -12,7 +12,7 @@ import memferry as mf
 from memferry.cli.bench.disk import flush
 from memferry.cli.bench.measure import Case, Row, installed, require_equal, torch_name
 from memferry.cli.bench.sweep.arrays import holds, matrix_of
-from memferry.cli.bench.sweep.libraries import Job, Library, Sweep
+from memferry.cli.bench.sweep.libraries import Job, Library, Sweep, downloadable
 from memferry.sizes import format_size
 
 SIZES = (3000, 777_000, 23_000_000)
@@ -41,9 +41,7 @@ def _durably(write: Callable[[Path], object], path: Path) -> Path:
 
 
 def _on_device(sweep: Sweep, data: Any, framework: str | None) -> Callable[[], Any]:
-    upload = partial(mf.to_device, data, sweep.device, framework=framework)
-    kept = upload()
-    return upload if framework == "jax" else lambda: kept  # JAX downloads an array only once
+    return downloadable(mf.to_device(data, sweep.device, framework=framework), framework)
 
 
 def _host_view(sweep: Sweep, library: Library) -> Callable[[Any], Any]:

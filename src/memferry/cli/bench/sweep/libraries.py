@@ -63,6 +63,19 @@ def _packing(peer: Peer) -> Library:
     return Library(None, Peer(upload, peer.download, peer.settle), upload)
 
 
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: mapped(function, value) for key, value in tree.items()}
+    return function(tree)
+
+
+def downloadable(tree: Any, framework: str | None) -> Callable[[], Any]:
+    """What gives device arrays to each call. JAX downloads an array only once, so it gets copies."""
+    if framework == "jax":
+        return partial(mapped, lambda leaf: leaf.copy().block_until_ready(), tree)
+    return lambda: tree
+
+
 @dataclass(frozen=True)
 class Job:
     """`call` is timed, and gets what `prepare` returns."""

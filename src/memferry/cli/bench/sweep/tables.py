@@ -122,13 +122,19 @@ def _epoch(sweep: Sweep, path: Path, rows: int, batch_size: int) -> Iterator[Row
 def prefetching(sweep: Sweep) -> Iterator[Row]:
     for nbytes in (39_000, 2_300_000):
         batches = [{"x": matrix_of(nbytes, seed), "y": matrix_of(500, seed)} for seed in range(30)]
-        yield from _prefetch(sweep, f"prefetch of 30 batches of {nbytes:,} bytes, with no step", batches)
+        for name, source in (("a list", list), ("an iterator", iter)):
+            case = f"prefetch of {name} of 30 batches of {nbytes:,} bytes, with no step"
+            yield from _prefetch(sweep, case, batches, source)
 
 
-def _prefetch(sweep: Sweep, case: str, batches: list[dict[str, Any]]) -> Iterator[Row]:
+def _prefetch(
+    sweep: Sweep, case: str, batches: list[dict[str, Any]], source: Callable[[Any], Any]
+) -> Iterator[Row]:
     return sweep.compare(
         case,
-        lambda framework: Job(lambda _: _last(mf.prefetch(batches, sweep.device, framework=framework))),
+        lambda framework: Job(
+            lambda _: _last(mf.prefetch(source(batches), sweep.device, framework=framework))
+        ),
         lambda library: Job(
             lambda _: _last(
                 {key: library.peer.upload(array) for key, array in batch.items()} for batch in batches
