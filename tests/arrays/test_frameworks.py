@@ -42,8 +42,9 @@ def test_results_are_detached_and_keep_channels_last(device):
 @pytest.mark.parametrize(
     "pick", [lambda t: t[:, ::2], lambda t: t.T[1:], lambda t: t[:1].expand(5, 8), torch.conj]
 )
-def test_lazy_and_strided_tensors(device, pick):
-    source = torch.rand(6, 8, dtype=torch.complex64)
+@pytest.mark.parametrize("rows", [6, 6000])  # a short extent is downloaded whole, a long one packed first
+def test_lazy_and_strided_tensors(device, pick, rows):
+    source = torch.rand(rows, 8, dtype=torch.complex64)
     on_device = pick(mf.to_device(source))
     assert torch.equal(mf.to_host(on_device), pick(source))
     assert torch.equal(mf.to_device(on_device).cpu(), pick(source))

@@ -74,6 +74,19 @@ def test_waiting_with_a_stream_holds_only_that_stream(device, stream, nbytes, up
     assert_same(mf.to_host(array), host)
 
 
+def test_a_copy_that_should_have_been_quick_still_holds_its_consumer(device):
+    mf.configure(cpu_staging=True)
+    consumer, source, target = device.stream(), mf.to_device(noise(MiB)), mf.zeros(MiB, np.uint8)
+    device.synchronize()
+    across_and_small = (2, True)
+    with paused(device.companion(across_and_small)):
+        transfer = mf.copy(target, source)
+        transfer.wait(consumer)
+        assert not consumer.done()
+    consumer.synchronize()
+    assert_same(mf.to_host(target), noise(MiB))
+
+
 @every_size
 def test_a_chain_through_the_host_on_one_stream(stream, nbytes):
     first, middle, last = mf.to_device(noise(nbytes)), np.zeros(nbytes, np.uint8), mf.zeros(nbytes, np.uint8)
@@ -185,6 +198,14 @@ def test_a_foreign_stream_is_followed_and_served(device, stream, nbytes):
         )
         assert not transfer.done()
     assert_same(transfer.result(), noise(nbytes))
+
+
+@pytest.mark.parametrize("nbytes", [0, 100])
+def test_a_transfer_that_is_over_at_once_takes_a_stream_of_its_own_device(cpu, nbytes):
+    mf.configure(cpu_staging=False)
+    stream = ForeignStream(own := mf.device("cpu:1").stream())
+    array = mf.to_device(noise(nbytes), own.device, wait=False).wait(stream)
+    assert_same(mf.copy(~noise(nbytes), array).wait(stream), noise(nbytes))
 
 
 def test_a_small_upload_is_queued_on_a_foreign_stream_itself(cpu):

@@ -5,6 +5,7 @@ from typing import Any
 
 import cython
 from cython.cimports.cpython.number import PyNumber_Index
+from cython.cimports.libc.string import memset
 from cython.cimports.memferry.arrays.array import array_over
 from cython.cimports.memferry.arrays.frameworks import lookup
 from cython.cimports.memferry.arrays.view import describe, row_major_strides
@@ -95,14 +96,16 @@ def _create(shape: Any, dtype: Any, device: Any, framework: Any, stream: Any, cl
     else:
         with context:
             view = maker.allocate(sizes, strides, dtype, home)
-    filler = home if is_read_by_cpu(maker, consumer) else consumer
-    filler.follow(home)
-    if cleared and view.nbytes:
-        filler.backend.check(
-            filler.backend.zero(view.address, view.nbytes, filler.ref.handle), "clear an array"
-        )
-    if filler is not consumer:
-        filler.synchronize()
+    if is_read_by_cpu(maker, consumer):
+        home.synchronize()
+        if cleared:
+            with cython.nogil:
+                memset(cython.cast(cython.p_void, view.address), 0, view.nbytes)
+    else:
+        consumer.follow(home)
+        if cleared and view.nbytes:
+            status = consumer.backend.zero(view.address, view.nbytes, consumer.ref.handle)
+            consumer.backend.check(status, "clear an array")
     maker.hand_over(view, consumer, True)
     return maker.finish(view.owner)
 

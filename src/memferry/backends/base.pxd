@@ -44,6 +44,7 @@ cdef class Backend:
     cdef readonly size_t largest_bytes
     cdef readonly size_t most_allocations
     cdef readonly bint host_visible
+    cdef bint reads_pageable
     cdef readonly bint integrated
     cdef readonly bint opaque
     cdef readonly bint maps_staging

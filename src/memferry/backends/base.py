@@ -42,6 +42,7 @@ class Backend:
     largest_bytes: int  # of one allocation, or 0 if only the memory's size limits it
     most_allocations: int  # or 0 if the driver does not count them
     host_visible: bool  # the CPU may read and write device memory
+    reads_pageable: bool  # the device can read pageable memory itself, so `put` might do it late
     integrated: bool  # a GPU whose memory is taken from the CPU's
     opaque: bool  # its addresses mean nothing to other libraries or devices
     maps_staging: bool  # staging rings come from `map_staging` rather than through `pin`

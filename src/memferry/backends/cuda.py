@@ -131,8 +131,10 @@ class CudaBackend(Backend):
         self.model, self.total_bytes = cuda_setup.describe(ordinal)
         self.check(FORKED if forked else OK, "start")
         self._context = cuda_setup.retain_context(ordinal)
-        self._shares_addresses = cuda_setup.attribute_of(ordinal, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
-        self._can_prefetch = cuda_setup.attribute_of(ordinal, "CONCURRENT_MANAGED_ACCESS")
+        attribute = partial(cuda_setup.attribute_of, ordinal)
+        self._shares_addresses = attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
+        self._can_prefetch = attribute("CONCURRENT_MANAGED_ACCESS")
+        self.reads_pageable = attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES") != 0
         self.enlist(sibling)
 
     def _enter(self) -> Visit:

@@ -318,7 +318,7 @@ class Event:
 
     def synchronize(self) -> None:
         """Block until the stream has passed this point."""
-        status = cython.declare(cython.int, NOT_READY)
+        status = self.backend.query_event(self.handle)  # with the GIL: getting it back can take far longer
         while status == NOT_READY:
             PyErr_CheckSignals()
             with cython.nogil:

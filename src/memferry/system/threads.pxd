@@ -9,6 +9,7 @@ cdef enum:
 cdef int64_t now_ns() noexcept nogil
 cdef void nap(int64_t duration_ns) noexcept nogil
 cdef void back_off(int64_t idle_since_ns) noexcept nogil
+cdef void doze(int64_t idle_since_ns) noexcept nogil
 cdef bint holds_gil() noexcept nogil
 cdef void* release_gil() noexcept nogil
 cdef void restore_gil(void* state) noexcept nogil

@@ -33,6 +33,11 @@ def back_off(idle_since_ns: int) -> None:
         nap(min(idle_ns // 64, 250_000))
 
 
+def doze(idle_since_ns: int) -> None:
+    """Sleep between a background thread's rounds. A ring holds over half a millisecond of copying."""
+    nap(min(max((now_ns() - idle_since_ns) // 32, 20_000), 200_000))
+
+
 def holds_gil() -> bool:
     state = native.PyGILState_GetThisThreadState()
     return state != cython.NULL and state == native._PyThreadState_UncheckedGet()

@@ -9,7 +9,7 @@ from cython.cimports.memferry.arrays.frameworks import lookup
 from cython.cimports.memferry.backends import discovery
 from cython.cimports.memferry.backends.base import HOST, PINNED
 from cython.cimports.memferry.memory.registry import current
-from cython.cimports.memferry.transfer.cargo import UP, new_cargo
+from cython.cimports.memferry.transfer.extents import extents_of
 from cython.cimports.memferry.transfer.handle import finish_tree, hand_over, new_transfer
 from cython.cimports.memferry.transfer.plan import new_plan
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES
@@ -20,7 +20,7 @@ from memferry.arrays.view import View
 from memferry.backends.device import Device, Stream
 from memferry.errors import OutOfMemory, report_slow_path
 from memferry.system.profiling import profiled
-from memferry.transfer.cargo import Cargo
+from memferry.transfer.extents import Extents
 from memferry.transfer.handle import Transfer
 from memferry.transfer.plan import Plan
 
@@ -39,15 +39,36 @@ def to_device(
     """
     place = discovery.device_for(device, stream)
     named = cython.declare(Stream, None if stream is None else place.as_stream(stream))
-    chosen = lookup.by_name(framework)
-    if chosen is None and place.started().opaque:
-        chosen = lookup.own_arrays
+    chosen = _chosen_for(place, framework)
     sources: list[View] = []
     skeleton = trees.flatten(data, sources)
     plan = new_plan(named, wait)
     plan.may_leave_early = True
     targets = allocate_results(sources, chosen, place, named, wait, plan)
     return _run(plan, targets, sources, skeleton, chosen, named, wait)
+
+
+def land(data: Any, framework: str | None, own: Stream, producer: Stream) -> Transfer:
+    """`to_device` for another thread, to whose stream the transfer then hands its arrays.
+
+    `own` is a stream that no training step is on. `producer` may still be writing device arrays in `data`.
+    """
+    source = cython.declare(View)
+    chosen = _chosen_for(own.device, framework)
+    sources: list[View] = []
+    skeleton = trees.flatten(data, sources)
+    after = None
+    for source in sources:
+        if source.device is not None and own.device.kind == "cuda":
+            after = producer
+    is_idle = own.done()  # then a blocking copy on it spares the background threads
+    targets = allocate_results(sources, chosen, own.device, own if is_idle else None, is_idle, None)
+    return _run(new_plan(after, is_idle), targets, sources, skeleton, chosen, None, False)
+
+
+def _chosen_for(place: Device, framework: str | None) -> Framework | None:
+    chosen = lookup.by_name(framework)
+    return lookup.own_arrays if chosen is None and place.started().opaque else chosen
 
 
 def allocate_results(
@@ -207,27 +228,25 @@ def _copy(dst: Any, src: Any, stream: Any, blocking: bool, to_host: bool) -> Any
     trees.align(trees.flatten(src, sources), dst, targets)
     pairs = [matched(targets[index], sources[index]) for index in range(len(sources))]
     plan = new_plan(stream, blocking)
-    written = cython.declare(Cargo, _written_among(pairs) if len(pairs) > 1 else None)
+    written = cython.declare(Extents, _written_among(pairs) if len(pairs) > 1 else None)
     for target, source in pairs:
         if to_host and target.device is not None:
             raise ValueError(f"out= must be in host memory, not on {target.device}; use mf.copy()")
         cython.cast(Framework, source.framework).secure(source, False)
         cython.cast(Framework, target.framework).secure(target, True)
-        if written is not None and written.writes_to(source):
+        if written is not None and written.overlap(source):
             source = plan.snapshot(source)
         plan.add(target, source)
     plan.run()
     return dst if blocking else new_transfer(plan.jobs, dst, [], None)
 
 
-def _written_among(pairs: list[tuple[View, View]]) -> Cargo | None:
+def _written_among(pairs: list[tuple[View, View]]) -> Extents | None:
     """Leaves move in any order, so one may overwrite another's source. None if the ends lie apart."""
     targets = {cython.cast(View, target).device for target, _ in pairs}
     if targets.isdisjoint([cython.cast(View, source).device for _, source in pairs]):
         return None
-    written = new_cargo(None, UP, False, None)
-    written.pairs = pairs
-    return written
+    return extents_of([pair[0] for pair in pairs])
 
 
 def matched(dst: View, src: View) -> tuple[View, View]:

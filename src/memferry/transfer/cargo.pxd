@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from memferry.arrays.view cimport View
 from memferry.backends.base cimport Backend, Region
 from memferry.backends.device cimport Device
+from memferry.transfer.extents cimport Extents
 from memferry.transfer.open_file cimport OpenFile
 from memferry.transfer.segments cimport Segment
 
@@ -36,8 +37,7 @@ cdef class Cargo:
     cdef size_t _payload_bytes
     cdef size_t _reported_bytes
     cdef uint64_t _file_failure
-    cdef list _target_lows
-    cdef list _target_reaches
+    cdef Extents _targets
     cdef Span* _spans
     cdef Segment* _segments
     cdef size_t _span_count

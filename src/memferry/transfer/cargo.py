@@ -1,8 +1,6 @@
 """What one job moves: any number of arrays, laid end to end as a single stream of bytes."""
 
-from bisect import bisect_left
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import cython
@@ -12,6 +10,7 @@ from cython.cimports.memferry.backends.base import HOST, OK, Region
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.transfer import segments
 from cython.cimports.memferry.transfer.cargo import DOWN, UP, Direction, Span
+from cython.cimports.memferry.transfer.extents import extents_of
 from cython.cimports.memferry.transfer.open_file import (
     DIRECT_ALIGNMENT,
     SYNC_FILE_RANGE_WRITE,
@@ -23,6 +22,7 @@ from cython.cimports.memferry.transfer.segments import Segment
 from memferry.arrays.view import View
 from memferry.backends.base import Backend
 from memferry.backends.device import Device
+from memferry.transfer.extents import Extents
 from memferry.transfer.open_file import OpenFile
 
 LONGEST_READ_GAP_BYTES = cython.declare(cython.size_t, 4096)
@@ -64,8 +64,7 @@ class Cargo:
     _file_failure: int  # the first one: the descriptor in the upper half, the cause in the lower
     _backend: Backend
     _peer: Backend | None  # the far ends' device, if it is another one
-    _target_lows: list[int] | None
-    _target_reaches: list[int]  # the highest end of the targets up to each one
+    _targets: Extents | None
     _span_count: int
     _segment_count: int
     _next_span: int
@@ -264,10 +263,6 @@ class Cargo:
         return OK
 
     def writes_to(self, view: View) -> bool:
-        if self._target_lows is None:
-            targets = [pair[self.direction == DOWN] for pair in self.pairs]
-            extents = sorted([(target.low, target.high) for target in targets if target.file is None])
-            self._target_reaches = list(accumulate([high for _, high in extents], max))
-            self._target_lows = [low for low, _ in extents]
-        before = bisect_left(self._target_lows, view.high)
-        return before > 0 and self._target_reaches[before - 1] > view.low
+        if self._targets is None:
+            self._targets = extents_of([pair[self.direction == DOWN] for pair in self.pairs])
+        return self._targets.overlap(view)

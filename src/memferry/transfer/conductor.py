@@ -11,10 +11,10 @@ import threading
 from contextlib import suppress
 
 import cython
-from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memset
 from cython.cimports.memferry.system import native
-from cython.cimports.memferry.system.threads import nap, now_ns, spawn
+from cython.cimports.memferry.system.threads import doze, now_ns, spawn
 from cython.cimports.memferry.transfer.conductor import Mailbox
 from cython.cimports.memferry.transfer.job import FINISHED, NUDGED
 
@@ -23,9 +23,6 @@ from memferry.errors import Error, report_slow_path
 from memferry.memory.resource import before_trim
 from memferry.transfer.job import Job
 
-# A ring holds over half a millisecond of copying, so the conductor can sleep between its rounds.
-NAP_NS = cython.declare(int64_t, 20_000)
-LONGEST_NAP_NS = cython.declare(int64_t, 200_000)
 EXIT_PATIENCE_S = 10  # dropping an array may wait for a device that never answers
 
 started = cython.declare(Mailbox)
@@ -142,7 +139,7 @@ def _conduct(unused: cython.p_void) -> cython.p_void:
             else:
                 link = cython.address(cython.cast(Job, job).next_job)
         if first:
-            nap(min(max((now_ns() - idle_since_ns) // 32, NAP_NS), LONGEST_NAP_NS))
+            doze(idle_since_ns)
 
 
 def _let_go_forever() -> None:

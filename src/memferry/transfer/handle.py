@@ -8,7 +8,6 @@ from typing import Any
 
 import cython
 from cython.cimports.memferry.arrays import trees
-from cython.cimports.memferry.backends import discovery
 from cython.cimports.memferry.transfer.conductor import let_go
 from cython.cimports.memferry.transfer.job import FINISHED
 
@@ -80,10 +79,10 @@ class Transfer:
         consumer = cython.declare(Stream, None)
         if isinstance(stream, Stream):
             consumer = stream
-        elif stream is not None:
-            consumer = discovery.device(
-                cython.cast(Job, self._jobs[0]).cargo.device if self._jobs else None
-            ).as_stream(stream)
+        elif stream is not None and self._jobs:
+            consumer = cython.cast(Job, self._jobs[0]).cargo.device.as_stream(stream)
+        elif stream is not None and self._made and cython.cast(View, self._made[0]).device is not None:
+            consumer = cython.cast(View, self._made[0]).device.as_stream(stream)
         if consumer is not None:
             consumer.refuse_capture()
         # JAX takes a host array as it is now.

@@ -1,4 +1,4 @@
-"""Bytes between files and host arrays, which need no staging."""
+"""Bytes that need no staging and no stream: between files, host arrays and a CPU device's."""
 
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
@@ -54,4 +54,5 @@ def run_on_host(cargo: Cargo) -> int:
     finally:
         with cython.nogil:
             job.withdraw()
-    return cargo.check_files()
+    cargo.check_files()
+    return cargo.report(cargo.nbytes)

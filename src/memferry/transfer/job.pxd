@@ -7,6 +7,9 @@ from memferry.system.native cimport pthread_mutex_t
 from memferry.transfer.cargo cimport Cargo
 from memferry.transfer.staging cimport Reservation, Staging
 
+cdef enum:
+    SOLO_BYTES = 131072  # the caller is quicker alone
+
 # How far to drive a job.
 cdef enum Goal:
     NUDGED      # as far as it goes without waiting
@@ -59,7 +62,8 @@ cdef class Job(Task):
     cdef list callbacks
 
     cdef int gate_on(self, Stream stream) except -1
-    cdef int want_end_event(self) except -1
+    cdef int mark_end(self) except -1
+    cdef bint is_quick(self) noexcept
     cdef bint is_finished(self) noexcept nogil
     cdef bint waits_at_gate(self) noexcept nogil
     cdef void _cut(self, size_t chunk_bytes, size_t slots) noexcept nogil

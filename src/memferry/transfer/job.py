@@ -26,7 +26,7 @@ from cython.cimports.memferry.system.pages import HUGE_PAGE_BYTES, PAGE_BYTES
 from cython.cimports.memferry.system.threads import PATIENCE_NS, back_off, now_ns
 from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN, UP
 from cython.cimports.memferry.transfer.cutting import chunk_bytes_for, piece_bytes_for, ring_bytes_for
-from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED, SEALED, Goal
+from cython.cimports.memferry.transfer.job import FINISHED, FLUSHED, NUDGED, RETIRED, SEALED, SOLO_BYTES, Goal
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES, staging_for
 
 from memferry.backends.base import Backend
@@ -39,7 +39,6 @@ from memferry.transfer.cargo import Cargo
 from memferry.transfer.staging import Staging
 
 UNSTAGED_CHUNK_BYTES = cython.declare(cython.size_t, 64 << 20)
-SOLO_BYTES = cython.declare(cython.size_t, 128 << 10)  # the caller is quicker alone
 WAKING_BYTES = cython.declare(cython.size_t, 2 << 20)
 BURST_NS = cython.declare(int64_t, 400_000)
 CACHED_BACKLOG = cython.declare(cython.size_t, 4)  # chunks
@@ -135,8 +134,19 @@ class Job(Task):
             status or self.backend.record(self._gate, stream.ref.handle), "start a transfer"
         )
 
-    def want_end_event(self) -> int:
-        return self.backend.check(self.backend.create_event(cython.address(self.end)), "start a transfer")
+    def mark_end(self) -> int:
+        """Put an event behind the job, unless it has one or is over. No other thread knows the job."""
+        if self.end or self.is_finished():
+            return 0
+        status = self.backend.create_event(cython.address(self.end))
+        if not status and self._reservation and self._submitted == self._chunks:
+            status = self.backend.record(self.end, self._stream)
+        return self.backend.check(status, "start a transfer")
+
+    def is_quick(self) -> bool:
+        """Whether it should be over in a moment, so that an event or the conductor would only delay it."""
+        most_bytes = QUICK_ACROSS_BYTES if self.cargo.direction == ACROSS else QUICK_BYTES
+        return not self.behind and self.cargo.nbytes <= most_bytes
 
     def is_finished(self) -> bool:
         """If so, this thread sees all the bytes that the job has moved."""
@@ -425,9 +435,8 @@ class Job(Task):
                 back_off(idle_since_ns)
 
     def finishes_at_once(self) -> bool:
-        """Wait a moment for a quick job that is under way: waking the conductor would take longer."""
-        most_bytes = QUICK_ACROSS_BYTES if self.cargo.direction == ACROSS else QUICK_BYTES
-        if self._reservation and not self.behind and self.cargo.nbytes <= most_bytes:
+        """Wait a moment for a quick job that is under way."""
+        if self._reservation and self.is_quick():
             with cython.nogil:
                 self._pursue(FINISHED, MOMENT_NS)
         if self.is_finished():

@@ -33,6 +33,9 @@ from memferry.transfer.job import Job
 from memferry.transfer.open_file import OpenFile
 from memferry.transfer.route import Precedence, Route
 
+# Downloading this much, gaps and all, is quicker than launching a kernel that packs it.
+WHOLE_EXTENT_BYTES = cython.declare(cython.size_t, 64 << 10)
+
 
 def new_plan(stream: Any, blocking: bool) -> "Plan":
     plan = cython.declare(Plan, Plan.__new__(Plan))
@@ -90,7 +93,8 @@ class Plan:
         if dst.device is not None and not dst.dense:
             return self._add_scattered(dst, src)
         if src.device is not None and dst.device is None and not src.dense:
-            src = self.rearranged(src, src.dense_strides())
+            is_brief = self._blocking and src.high - src.low <= WHOLE_EXTENT_BYTES
+            src = self._on_host(src) if is_brief else self.rearranged(src, src.dense_strides())
         elif src.device is not None and dst.device is not None:
             if src.swap_unit != dst.swap_unit:
                 src = self._fetched(src)
@@ -275,7 +279,6 @@ class Plan:
             if cargo.nbytes:
                 cargo.progress = self.progress
                 run_on_host(cargo)
-                cargo.report(cargo.nbytes)
         for dst, src in self._host_copies or ():
             self._copy_on_host(dst, src)
         for route in self._routes:
@@ -286,6 +289,8 @@ class Plan:
 
     def _start(self, route: Route) -> int:
         cargo = route.cargo
+        if route.finishes_on_cpu():
+            return 0
         named = self.named_stream(cargo.device)
         leaves_early = self._blocking and self.may_leave_early and cargo.direction == UP and cargo.staged
         # The one stream that the job runs on must be the one that every result is used on.
@@ -297,10 +302,12 @@ class Plan:
             if not self._blocking:
                 job.drive(NUDGED if cargo.staged else FLUSHED)
                 if named is not None:
+                    job.mark_end()
                     job.join(named)
                 if job.finishes_at_once():
                     conductor.let_go(job)
                 else:
+                    job.mark_end()
                     conductor.adopt(job)
                 self.jobs.append(job)
             elif leaves_early and job.free_stream is job.held_stream and cargo.nbytes <= SMALL_BYTES:

@@ -6,7 +6,8 @@ import cython
 from cython.cimports.memferry.backends.base import PUT_BYTES
 from cython.cimports.memferry.transfer.cargo import ACROSS
 from cython.cimports.memferry.transfer.conductor import jobs_writing
-from cython.cimports.memferry.transfer.job import FINISHED, new_job
+from cython.cimports.memferry.transfer.host_job import run_on_host
+from cython.cimports.memferry.transfer.job import FINISHED, SOLO_BYTES, new_job
 from cython.cimports.memferry.transfer.staging import SMALL_BYTES
 
 from memferry.arrays.view import View
@@ -110,11 +111,14 @@ class Route:
             return named
         return self.before.streams[0] if brief else None
 
-    def _skip_ring_on_cpu(self) -> int:
-        """Lanes can use a CPU device's arrays themselves, if nothing else still does."""
+    def finishes_on_cpu(self) -> bool:
+        """A CPU device's arrays need no ring if nothing else still uses them, and small ones no job."""
         if self.cargo.device.started().host_visible and not stages_on_cpu() and self.before.is_over():
             self.cargo.move_in_place()
-        return 0
+        if not self.cargo.in_place or self.cargo.nbytes > SOLO_BYTES:
+            return False
+        run_on_host(self.cargo)
+        return True
 
     def put(self, named: Stream | None) -> bool:
         """Queue a staged upload with no job, if it is one tiny, plain array."""
@@ -125,6 +129,8 @@ class Route:
         if src.swap_unit or src.file is not None or not src.is_laid_out_like(dst):
             return False
         stream = cython.declare(Stream, self._own_stream(named, True))
+        if stream.backend.reads_pageable:
+            return False
         self.before.impose_on(stream)
         with cython.nogil:
             status = stream.backend.put(dst.address, src.address, src.nbytes, stream.ref.handle)
@@ -133,14 +139,15 @@ class Route:
 
     def make_job(self, named: Stream | None, blocking: bool) -> Job:
         """`named` is the stream on which the caller wants the result."""
-        self._skip_ring_on_cpu()
         cargo = self.cargo
         stream = self._own_stream(named, blocking)
         purpose = None if stream is not None else (cargo.direction, cargo.nbytes <= SMALL_BYTES)
         if stream is not None:
             self.before.impose_on(stream)
             job = new_job(cargo, stream, stream)
-        elif (cargo.nbytes <= SMALL_BYTES or cargo.direction == ACROSS) and self.before.is_over():
+        elif cargo.in_place or (
+            (cargo.nbytes <= SMALL_BYTES or cargo.direction == ACROSS) and self.before.is_over()
+        ):
             # An event on an idle stream takes as long to complete as such a copy.
             stream = cargo.device.companion(purpose)
             job = new_job(cargo, stream, stream)
@@ -156,6 +163,6 @@ class Route:
                 first = held
             job.gate_on(first)
         job.host_waits = self.host_waits
-        if not blocking:
-            job.want_end_event()
+        if not blocking and not job.is_quick():
+            job.mark_end()
         return job

@@ -25,7 +25,7 @@ from cython.cimports.memferry.backends.vulkan.queues import (
 )
 from cython.cimports.memferry.backends.vulkan.scheduler import Timeline
 from cython.cimports.memferry.system import native
-from cython.cimports.memferry.system.threads import back_off, nap, now_ns, release_gil, restore_gil, spawn
+from cython.cimports.memferry.system.threads import back_off, doze, now_ns, release_gil, restore_gil, spawn
 
 from memferry.backends.vulkan.allocations import Allocations
 from memferry.backends.vulkan.driver import Driver
@@ -36,8 +36,6 @@ FLYING_BYTES = cython.declare(cython.size_t, 32 << 20)
 FLYING_COUNT = cython.declare(cython.size_t, 16)
 # Up to here, a copy follows its stream's work on either queue rather than wait on the host to change.
 FOLLOWING_BYTES = cython.declare(cython.size_t, 256 << 10)
-NAP_NS = cython.declare(int64_t, 20_000)
-LONGEST_NAP_NS = cython.declare(int64_t, 200_000)
 LINGER_NS = cython.declare(int64_t, 5_000_000)  # spares each call in a loop the cost of waking the thread
 DRAIN_NS = cython.declare(int64_t, 5_000_000_000)
 FREE_PATIENCE_NS = cython.declare(int64_t, 2_000_000_000)  # the stream may be waiting for the caller
@@ -379,4 +377,4 @@ class Scheduler:
             previous, steps = steps, native.load64(cython.address(self._steps))
             if steps != previous:
                 moved_ns = now_ns()
-            nap(min(max((now_ns() - moved_ns) // 32, NAP_NS), LONGEST_NAP_NS))
+            doze(moved_ns)
