@@ -22,7 +22,7 @@ def parse_size(size: Size, whole_bytes: int) -> int:
     """The bytes in an int or in text such as "2GiB", "1.5 GB" or "25%" (of `whole_bytes`)."""
     if isinstance(size, str):
         nbytes = _parse_text(size, whole_bytes)
-    elif isinstance(size, SupportsIndex) and not isinstance(size, bool):
+    elif isinstance(size, (int, SupportsIndex)) and not isinstance(size, bool):  # a protocol is slow to test
         nbytes = operator.index(size)
     else:
         raise TypeError(f"a size is an int or text such as '2GiB', not {size!r}")

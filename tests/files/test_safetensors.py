@@ -74,6 +74,14 @@ def test_a_header_in_any_spelling(cpu, path):
         assert mf.inspect(path).metadata == {"k": "v"}
 
 
+@pytest.mark.parametrize("shape", ["[,4]", "[4,]", "[04]", "[2 2]", "[2,,2]", "[4.0]", "[[4]", '["4"]'])
+def test_a_misspelt_shape_is_refused(path, shape):
+    header = f'{{"a":{{"dtype":"U8","shape":{shape},"data_offsets":[0,4]}}}}'.encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(mf.FormatError):
+        mf.inspect(path)
+
+
 def test_inspect(path):
     mf.save(path, {"b": np.ones((2, 3), ">f4"), "a": np.ones(5, np.int64)}, metadata={"step": "7"})
     contents = mf.inspect(path)

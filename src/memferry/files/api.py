@@ -4,17 +4,19 @@ A path is text, a Path or a URI. `filesystem` is pyarrow's or fsspec's.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from memferry.arrays.dtypes import DType, native
+from memferry.arrays.dtypes import DType
 from memferry.arrays.frameworks.base import BYTE
 from memferry.arrays.view import describe
 from memferry.files import checkpoints, loading, moving, npy, saving
 from memferry.files.catalogs import open_catalog
 from memferry.files.checkpoints import Checkpoint
 from memferry.files.collector import CollectorPaused
+from memferry.files.layout import shapes_and_dtypes
 from memferry.files.locations import PathLike
 from memferry.files.places import Place
 from memferry.files.progress import ProgressOption
@@ -38,14 +40,9 @@ class Contents:
 def inspect(path: PathLike, *, filesystem: Any = None) -> Contents:
     """The names, shapes, dtypes and metadata of whatever `load` takes. This uses no device."""
     checkpoint = Checkpoint.of(open_catalog(Place.of(path, filesystem)))
-    arrays = checkpoint.catalog.arrays
+    catalog = checkpoint.catalog
     return Contents(
-        checkpoint.catalog.format,
-        list(arrays),
-        {name: view.shape for name, view in arrays.items()},
-        {name: native(view.dtype) for name, view in arrays.items()},
-        sum([view.nbytes for view in arrays.values()]),
-        checkpoint.metadata,
+        catalog.format, list(catalog.arrays), *shapes_and_dtypes(catalog.arrays), checkpoint.metadata
     )
 
 
@@ -136,13 +133,15 @@ def read(
     shape, dtype = ((count,), BYTE) if target is None else (target.shape, target.dtype)
     source = describe(start, shape, None, dtype, None)
     source.file = file.handle
-    with loading.reading(file.name, [file], [source], progress, whole=False) as advance:
-        if target is None:
-            return loading.fetch([source], loading.home_for(device, framework), framework, advance)[0]
+    work: Callable[[moving.Advance | None], Any]
+    if target is None:
+        work = partial(loading.fetch, [source], loading.home_for(device, framework), framework)
+    else:
         targets = [moving.writable_pair(target, source)[0]]
         moving.mark_written(targets)
-        loading.fill(targets, [source], advance)
-        return out
+        work = partial(loading.fill, targets, [source])
+    made: Any = loading.reading(file.name, [file], [source], progress, work, whole=False)
+    return made[0] if target is None else out
 
 
 @profiled

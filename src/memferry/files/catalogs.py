@@ -29,22 +29,24 @@ OTHER_FORMATS = {
 
 def open_catalog(place: Place, wanted: Collection[str] | None = None) -> Catalog:
     """Of a sharded model, the catalog has the `wanted` names alone, and the other shards are not opened."""
-    if (names := place.listing()) is not None:
-        place = place.child(_choose(place.path, names))
-    if place.path.lower().endswith(".json"):
-        return _open_shards(place, wanted)
-    return _read_file(place.open())
+    file = place.open_unless_folder()
+    if file is None:
+        place = place.child(_choose(place.path, place.listing()))
+        file = place.open()
+    return _open_shards(place, file, wanted) if place.path.lower().endswith(".json") else _read_file(file)
 
 
 def _read_file(file: Source) -> Catalog:
-    start = file.read(0, min(file.size, 32), "the header")
+    start = file.read_head()
     if start.startswith(npy.MAGIC):
         return npy.read_catalog(file)
     # The length of a safetensors header can start like any other format, but it ends in zeros.
     has_length = start[4 : safetensors.LENGTH_BYTES] == bytes(4)
-    has_brace = start[safetensors.LENGTH_BYTES :].startswith(b"{")
+    has_brace = start.startswith(b"{", safetensors.LENGTH_BYTES)
+    if has_length and has_brace:
+        return safetensors.read_catalog(file)
     kind = next((kind for magic, kind in OTHER_FORMATS.items() if start.startswith(magic)), None)
-    if (has_length and has_brace) or (kind is None and (has_length or has_brace)):
+    if kind is None and (has_length or has_brace):
         return safetensors.read_catalog(file)
     cause = f"it is {kind}" if kind else f"it starts with {start[:16]!r}" if start else "it is empty"
     raise FormatError(f"{file.name} is not a .npy or .safetensors file: {cause}")
@@ -64,8 +66,8 @@ def _choose(folder: str, names: list[str]) -> str:
     raise FormatError(f"{folder} is a folder with no {SUFFIX} file and no {INDEX_SUFFIX}")
 
 
-def _open_shards(index: Place, wanted: Collection[str] | None) -> Catalog:
-    shard_names, metadata = _read_index(index.open())
+def _open_shards(index: Place, file: Source, wanted: Collection[str] | None) -> Catalog:
+    shard_names, metadata = _read_index(file)
     catalog = Catalog(index.path, "safetensors", [], {}, metadata)
     shards: dict[str, Catalog] = {}
     for name, shard_name in shard_names.items():

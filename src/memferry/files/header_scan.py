@@ -1,10 +1,11 @@
 """A quick way through a safetensors header that is written as its library, or memferry, writes it.
 
-Each entry is `"name":{TYPE,"data_offsets":[start,end]}`, and a checkpoint has few distinct TYPEs. This only
-finds the parts. At anything else, right or wrong, it gives up and leaves the header to the JSON parser.
+Each entry is `"name":{"dtype":"CODE","shape":[...],"data_offsets":[start,end]}`. This only finds the parts.
+At anything else, right or wrong, it gives up and leaves the header to the JSON parser.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import cython
 from cython.cimports.libc.string import strchr, strlen, strncmp
@@ -16,9 +17,14 @@ MOST_DIGITS = cython.declare(cython.int, 18)
 
 
 def scan_entries(
-    text: bytes, position: int, data_start: int, data_bytes: int, describe_type: Callable[[bytes], View]
+    text: bytes,
+    position: int,
+    data_start: int,
+    data_bytes: int,
+    describe_type: Callable[[str, list[int], Any], View],
+    handle: Any,
 ) -> dict[str, View] | None:
-    """The entries from `position` to the end of the header. `describe_type` gives a view for a TYPE."""
+    """The entries from `position` to the end of the header. `describe_type` is asked once for each type."""
     first = cython.declare(cython.p_const_char, text)  # which ends with a zero byte, where every loop stops
     at = cython.declare(cython.p_const_char, first + position)
     start = cython.declare(cython.size_t, 0)
@@ -27,10 +33,9 @@ def scan_entries(
     models: dict[bytes, View] = {}
     arrays: dict[str, View] = {}
     while True:
-        name = at = _after(at, b'"')
-        while at and cython.cast(cython.uchar, at[0]) >= ord(" ") and at[0] not in b'"\\':
-            at += 1
-        kind = _after(at, b'":{')
+        name = _after(at, b'"')
+        at = _after_text(name)
+        kind = _after(at, b'":{"dtype":"')
         kind_end = strchr(kind, ord("]")) if kind else cython.NULL
         offsets = _after(kind_end, b'],"data_offsets":[')
         offsets = _after(_after_number(offsets, cython.address(start)), b",")
@@ -40,7 +45,12 @@ def scan_entries(
         key = kind[: kind_end + 1 - kind]
         model = models.get(key)
         if model is None:
-            model = models[key] = describe_type(key)
+            code_end = _after_text(kind)
+            shape: list[int] = []
+            if _after_sizes(_after(code_end, b'","shape":['), shape) != kind_end:
+                return None
+            code = PyUnicode_DecodeUTF8(kind, code_end - kind, cython.NULL)
+            model = models[key] = describe_type(code, shape, handle)
         if end > data_bytes or start + model.nbytes != end:
             return None
         count = len(arrays)
@@ -57,6 +67,23 @@ def _after(at: cython.p_const_char, expected: cython.p_const_char) -> cython.p_c
     if not at or strncmp(at, expected, strlen(expected)):
         return cython.NULL
     return at + strlen(expected)
+
+
+def _after_text(at: cython.p_const_char) -> cython.p_const_char:
+    """Up to a quote, an escape or a control character."""
+    while at and cython.cast(cython.uchar, at[0]) >= ord(" ") and at[0] not in b'"\\':
+        at += 1
+    return at
+
+
+def _after_sizes(at: cython.p_const_char, sizes: list[int]) -> cython.p_const_char:
+    size = cython.declare(cython.size_t, 0)
+    while at and at[0] != ord("]"):
+        if sizes:
+            at = _after(at, b", ") or _after(at, b",")
+        at = _after_number(at, cython.address(size))
+        sizes.append(size)
+    return at
 
 
 def _after_number(at: cython.p_const_char, number: cython.pointer) -> cython.p_const_char:

@@ -5,6 +5,7 @@ from typing import Any
 
 import cython
 
+from memferry.arrays.dtypes import native
 from memferry.arrays.view import View
 from memferry.files.sources import Source
 from memferry.sizes import LARGEST, MOST_DIMENSIONS
@@ -36,6 +37,17 @@ class Layout:
     @property
     def nbytes(self) -> int:
         return self.places[-1].high if self.places else len(self.header)
+
+
+def shapes_and_dtypes(arrays: dict[str, View]) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """As they are once loaded, and the bytes of all."""
+    view = cython.declare(View)
+    nbytes = cython.declare(object, 0)
+    shapes, dtypes = {}, {}
+    for name, view in arrays.items():
+        shapes[name], dtypes[name] = view.shape, native(view.dtype) if view.swap_unit else view.dtype
+        nbytes += view.nbytes
+    return shapes, dtypes, nbytes
 
 
 def check_shape(shape: Any, itemsize: int) -> int:

@@ -1,9 +1,9 @@
 """Filling new arrays, or the caller's, from a catalog."""
 
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from memferry.arrays.view import View
 from memferry.backends import discovery
@@ -15,26 +15,34 @@ from memferry.files.nodes import name_at
 from memferry.files.progress import ProgressOption, reporting
 from memferry.files.sources import LocalFile, RemoteFile, Source
 
+Result = TypeVar("Result")
+
 
 def home_for(device: Any, framework: str | None) -> Device | None:
     """The device for new arrays. With none named, NumPy's go to the host, as they could be on no GPU."""
     return None if device is None and framework == "numpy" else discovery.device(device)
 
 
-@contextmanager
 def reading(
-    name: str, files: list[Source], sources: list[View], progress: ProgressOption, whole: bool
-) -> Iterator[moving.Advance | None]:
-    """Around the reading of `sources`. Others may write to local files that are not read as a `whole`."""
+    name: str,
+    files: list[Source],
+    sources: list[View],
+    progress: ProgressOption,
+    work: Callable[[moving.Advance | None], Result],
+    *,
+    whole: bool,
+) -> Result:
+    """Do the `work` that reads `sources`. Others may write to local files that are not read as a `whole`."""
     extents = moving.extents(sources)
-    with reporting(progress, name, sum(extent.nbytes for extent in extents.values())) as advance:
+    with reporting(progress, name, sum([extent.nbytes for extent in extents.values()])) as advance:
         for file in files:
             if isinstance(file, LocalFile) and (extent := extents.get(file.handle)):
                 file.expect(extent.nbytes, extent.low, extent.high)
-        yield advance
+        result = work(advance)
         for file in files:
             if whole or not isinstance(file, LocalFile):
                 file.check_unchanged()
+    return result
 
 
 def _are_remote(sources: list[View]) -> bool:
@@ -69,11 +77,15 @@ def load_new(
     own_names = [name for name in selection.names if name not in ties] if ties else selection.names
     kinds = _by_kind(checkpoint, own_names, device, framework)
     sources = list(map(catalog.arrays.__getitem__, own_names))
-    loaded: dict[str, Any] = {}
-    with reading(catalog.name, catalog.files, sources, progress, whole=True) as advance:
+
+    def fetch_all(advance: moving.Advance | None) -> dict[str, Any]:
+        found: dict[str, Any] = {}
         for (home, maker), names in kinds.items():
             views = sources if len(kinds) == 1 else [catalog.arrays[name] for name in names]
-            loaded.update(zip(names, fetch(views, home, maker, advance), strict=True))
+            found.update(zip(names, fetch(views, home, maker, advance), strict=True))
+        return found
+
+    loaded = reading(catalog.name, catalog.files, sources, progress, fetch_all, whole=True)
     if ties or len(kinds) > 1:
         loaded = {name: loaded[ties.get(name, name)] for name in selection.names}
     return selection.build(loaded)
@@ -127,8 +139,7 @@ def load_into(
         raise ValueError(f"{catalog.name} does not match out=; {'; '.join(causes)}")
     moving.mark_written([views[name] for name in selection.names])
     targets, sources = [target for target, _ in pairs.values()], [source for _, source in pairs.values()]
-    with reading(catalog.name, catalog.files, sources, progress, whole=True) as advance:
-        fill(targets, sources, advance)
+    reading(catalog.name, catalog.files, sources, progress, partial(fill, targets, sources), whole=True)
     if selection.has_plain_values:
         return selection.build({name: views[name].owner for name in selection.names})
     return out

@@ -21,7 +21,7 @@ def locate(path: PathLike, filesystem: Any = None) -> tuple[Any, str]:
     """
     name = os.fsdecode(path)
     if filesystem is None and not _URI.match(name):
-        return None, os.path.expanduser(name)
+        return None, os.path.expanduser(name) if name.startswith("~") else name
     arrow = import_extra("pyarrow.fs", "parquet")
     if filesystem is None:
         filesystem, name = arrow.FileSystem.from_uri(_escaped(name))

@@ -1,16 +1,14 @@
 """A path together with its file system."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from memferry.files import background
 from memferry.files.locations import PathLike, locate
 from memferry.files.sources import LocalFile, RemoteFile, Source
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     filesystem: Any  # pyarrow's, or None for the local disk
     path: str
 
@@ -30,16 +28,25 @@ class Place:
     def parent(self) -> "Place":
         return Place(self.filesystem, os.path.dirname(self.path))
 
-    def listing(self) -> list[str] | None:
-        """The names in a folder, or None if this is no folder."""
-        self.wait_for_saves()
+    def listing(self) -> list[str]:
+        """The names in a folder."""
         if self.filesystem is None:
-            return sorted(os.listdir(self.path)) if os.path.isdir(self.path) else None
+            return sorted(os.listdir(self.path))
         from pyarrow import fs
 
-        if self.filesystem.get_file_info(self.path).type != fs.FileType.Directory:
-            return None
         return sorted(info.base_name for info in self.filesystem.get_file_info(fs.FileSelector(self.path)))
+
+    def open_unless_folder(self) -> Source | None:
+        if self.filesystem is not None:
+            from pyarrow import fs
+
+            self.wait_for_saves()
+            if self.filesystem.get_file_info(self.path).type == fs.FileType.Directory:
+                return None
+        try:
+            return self.open()
+        except IsADirectoryError:
+            return None
 
     def wait_for_saves(self) -> None:
         if background.is_busy():

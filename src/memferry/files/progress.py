@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from memferry.files.moving import Advance
 
 ProgressOption = bool | Callable[[int, int], object] | None
 
+_SILENT = nullcontext()
+
+
+def reporting(option: ProgressOption, name: str, total_bytes: int) -> AbstractContextManager[Advance | None]:
+    """A function to tell of each further number of bytes. The total is reported only if all went well."""
+    return _SILENT if option is None or option is False else _reporting(option, name, total_bytes)
+
 
 @contextmanager
-def reporting(option: ProgressOption, name: str, total_bytes: int) -> Iterator[Advance | None]:
-    """A function to tell of each further number of bytes. The total is reported only if all went well."""
-    if option is None or option is False:
-        yield None
-    elif option is True:
-        with _bar(name, total_bytes) as show, reporting(show, name, total_bytes) as advance:
+def _reporting(option: ProgressOption, name: str, total_bytes: int) -> Iterator[Advance]:
+    if option is True:
+        with _bar(name, total_bytes) as show, _reporting(show, name, total_bytes) as advance:
             yield advance
     elif callable(option):
         done_bytes = 0

@@ -7,7 +7,7 @@ read here, by the library's rules.
 import json
 import math
 from collections import Counter
-from functools import cache, partial
+from functools import cache
 from json.encoder import encode_basestring
 from typing import Any
 
@@ -72,7 +72,7 @@ def read_catalog(file: Source) -> Catalog:
     with CollectorPaused():
         metadata, arrays = _scan(file, text) or _parse(file, text)
     metadata = {} if metadata is None else metadata
-    if type(metadata) is not dict or set(map(type, metadata.values())) - {str}:
+    if type(metadata) is not dict or (metadata and set(map(type, metadata.values())) != {str}):
         raise FormatError(f"{file.name} has a damaged header: its metadata is not a mapping to text")
     _check_coverage(file, arrays, LENGTH_BYTES + header_bytes)
     return Catalog(file.name, "safetensors", [file], arrays, metadata, text.endswith(OUR_PADDING))
@@ -88,16 +88,10 @@ def _scan(file: Source, text: bytes) -> tuple[Any, dict[str, View]] | None:
             position = len(decoded[:end].encode()) + 1
         if text[position - 1 : position] != (b"{" if position == 1 else b","):
             return None
-        arrays = scan_entries(
-            text, position, data_start, file.size - data_start, partial(_model, file.handle)
-        )
+        arrays = scan_entries(text, position, data_start, file.size - data_start, _view_of_type, file.handle)
     except (ValueError, RecursionError):
         return None
     return None if arrays is None or METADATA in arrays else (metadata, arrays)
-
-
-def _model(handle: Any, members: bytes) -> View:
-    return _view_of_type(_DECODER.decode(f"{{{members.decode()}}}"), handle)
 
 
 def _parse(file: Source, text: bytes) -> tuple[Any, dict[str, View]]:
@@ -111,7 +105,7 @@ def _parse(file: Source, text: bytes) -> tuple[Any, dict[str, View]]:
     data_start, handle, arrays = LENGTH_BYTES + len(text), file.handle, {}
     for name, entry in header.items():
         try:
-            model = _view_of_type(entry, handle)
+            model = _view_of_entry(entry, handle)
             start = _start_of(entry.get("data_offsets"), model.nbytes, file.size - data_start)
         except ValueError as error:
             raise FormatError(f"{file.name} cannot hold tensor {brief(name)!r}: {error}") from None
@@ -119,13 +113,21 @@ def _parse(file: Source, text: bytes) -> tuple[Any, dict[str, View]]:
     return metadata, arrays
 
 
-def _view_of_type(entry: Any, handle: Any) -> View:
-    """An array of an entry's dtype and shape, at the start of a file."""
+def _view_of_entry(entry: Any, handle: Any) -> View:
     try:
-        code, shape = entry["dtype"], entry["shape"]
-        dtype = dtypes.by_name(NAMES[code]) if code in NAMES else None
+        return _view_of_type(entry["dtype"], entry["shape"], handle)
     except (KeyError, TypeError):
         raise ValueError("its entry needs a dtype and a shape") from None
+
+
+@cache
+def _dtype_of(code: str) -> Any:
+    return dtypes.by_name(NAMES[code])
+
+
+def _view_of_type(code: Any, shape: Any, handle: Any) -> View:
+    """An array of an entry's dtype and shape, at the start of a file."""
+    dtype = _dtype_of(code) if code in NAMES else None
     if dtype is None and code not in PACKED:
         raise ValueError(f"its dtype {brief(code)} is unknown")
     check_shape(shape, 1 if dtype is None else dtype.itemsize)

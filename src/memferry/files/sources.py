@@ -7,17 +7,19 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from memferry.errors import FormatError
-from memferry.sizes import MiB
+from memferry.sizes import KiB, MiB
 from memferry.system.limits import local_ranks
 from memferry.transfer.open_file import OpenFile, open_file
 
 DIRECT_FROM_BYTES = 64 * MiB
 CACHE_SAMPLES = 8
+HEAD_BYTES = 4 * KiB
 
 
 class Source(ABC):
     name: str
     size: int
+    _head = b""
 
     @property
     def handle(self) -> Any:
@@ -31,7 +33,14 @@ class Source(ABC):
                 f"but the file has {self.size:,}"
             )
 
+    def read_head(self) -> bytes:
+        """The first bytes. They are kept, so that the parts of a short header take no further calls."""
+        self._head = self.read(0, min(self.size, HEAD_BYTES), "the header")
+        return self._head
+
     def read(self, offset: int, nbytes: int, what: str) -> bytes:
+        if offset + nbytes <= len(self._head):
+            return self._head[offset : offset + nbytes]
         self.require(offset + nbytes, what)
         data = self._read_at(offset, nbytes) if nbytes else b""
         if len(data) != nbytes:
@@ -51,9 +60,9 @@ class Source(ABC):
 
 
 def require_regular(status: os.stat_result, name: str) -> None:
-    if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
     if not stat.S_ISREG(status.st_mode):
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
         raise OSError(errno.EINVAL, "Not a regular file", name)
 
 
@@ -76,10 +85,10 @@ class LocalFile(Source):
         return self._file
 
     def _read_at(self, offset: int, nbytes: int) -> bytes:
-        return os.pread(self.handle.descriptor, nbytes, offset)
+        return os.pread(self._file.descriptor, nbytes, offset)
 
     def _has_changed(self) -> bool:
-        status = os.fstat(self.handle.descriptor)
+        status = os.fstat(self._file.descriptor)
         return (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns)
 
     def expect(self, nbytes: int, low: int, high: int) -> None:
