@@ -19,6 +19,7 @@ cdef uint64_t _load(int64_t address, int64_t index, int64_t size) noexcept nogil
 cdef void _store(int64_t address, int64_t index, int64_t size, uint64_t bits) noexcept nogil
 cdef int64_t _row_address(int64_t places, int64_t slabs, int64_t row, int64_t row_bytes) noexcept nogil
 cdef void _copy(int64_t target, int64_t source, int64_t nbytes) noexcept nogil
+cdef void _copy_rows(int64_t row, int64_t last, int64_t values, int64_t places, int64_t slabs, int64_t size) noexcept nogil
 cdef double _real_of(uint64_t bits, int64_t size) noexcept nogil
 cdef uint64_t _float_bits(double real, Target* target) noexcept nogil
 cdef uint64_t _convert(uint64_t bits, Column* column, Target* target) noexcept nogil

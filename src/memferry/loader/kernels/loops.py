@@ -103,14 +103,17 @@ def place_rows(
     first: int, last: int, places: int, rows: int, key: int, shift: int, limit: int, slab_rows: int
 ) -> None:
     position = cython.declare(int64_t)
+    slab = cython.declare(int64_t, 0)
     with cython.nogil:
         bits = bits_for(rows)
         for row in range(first, last):
             position = shift + (row if key < 0 else cython.cast(int64_t, permute(row, rows, bits, key)))
-            if 0 <= position < limit:
-                _store(places, row, 8, position // slab_rows << 32 | position % slab_rows)
-            else:
+            if not 0 <= position < limit:
                 _store(places, row, 8, -1)
+                continue
+            if key >= 0 or not 0 <= position - slab * slab_rows < slab_rows:  # dividing is slow
+                slab = position // slab_rows
+            _store(places, row, 8, slab << 32 | position - slab * slab_rows)
 
 
 def place_cells(
@@ -130,6 +133,10 @@ def place_cells(
 ) -> None:
     target = cython.declare(Target, Target(kind, size, low, high, buckets))
     with cython.nogil:
+        column = cython.cast(cython.pointer[Column], columns)
+        if width == 1 and not (column.validity or column.converts):
+            _copy_rows(first, last, column.values, places, slabs, size)
+            return
         for row in range(first, last):
             address = _row_address(places, slabs, row, width * size)
             for cell in range(width if address else 0):
@@ -140,6 +147,20 @@ def place_cells(
                 elif column.converts:
                     bits = _convert(bits, column, cython.address(target))
                 _store(address, cell, size, bits)
+
+
+def _copy_rows(row: int, last: int, values: int, places: int, slabs: int, size: int) -> None:
+    """Rows that stay together are copied together."""
+    end = cython.declare(int64_t)
+    while row < last:
+        address, end = _row_address(places, slabs, row, size), row + 1 if places else last
+        while address and end < last and _load(places, end, 8) == _load(places, row, 8) + (end - row):
+            end += 1
+        if end > row + 1:
+            _copy(address, values + row * size, (end - row) * size)
+        elif address:
+            _store(address, 0, size, _load(values, row, size))
+        row = end
 
 
 def place_lists(
