@@ -268,6 +268,19 @@ def test_filters_mean_what_they_do_in_pyarrow(kernels, tmp_path, filters):
     read_like_pyarrow(path, filters=filters, columns=["day"])
 
 
+@pytest.mark.parametrize(
+    "filters",
+    [[("a", ">", 4)], [("x", "!=", 1.0)], pc.field(1) != 1.0, pc.field("inner", "x") != 1.0],
+    ids=str,
+)
+def test_filters_over_tiny_files_mean_the_same(cpu, tmp_path, filters):
+    for index in range(4):
+        x = [1.0, np.nan, 1.0 + index % 2]
+        columns = {"a": range(3 * index, 3 * index + 3), "x": x, "inner": [{"x": each} for each in x]}
+        written(tmp_path, columns, f"{index}.parquet")
+    assert column_of(tmp_path, filters=filters) == pq.read_table(tmp_path, filters=filters)["a"].to_pylist()
+
+
 def test_statistics_skip_row_groups(cpu, tmp_path):
     dataset = Dataset(written(tmp_path, {"a": range(30)}, row_group_size=10), filters=[("a", ">", 16)])
     assert [group.index for group in dataset.row_groups] == [1, 2]

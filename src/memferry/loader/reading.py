@@ -40,12 +40,18 @@ def find_survivors(dataset: Dataset, is_filtered: bool) -> list[Survivors]:
     if not is_filtered:
         return [Survivors(group, group.num_rows, 0) for group in dataset.row_groups]
 
-    def of(group: RowGroup) -> Survivors:
-        selection = dataset.select([group])
-        crc = zlib.crc32(np.packbits(selection.masks[0]).tobytes()) if selection.masks else 0
-        return Survivors(group, selection.num_rows, crc)
+    def of(run: list[RowGroup]) -> list[Survivors]:
+        selection = dataset.select(run)
+        if selection.masks is None:
+            return [Survivors(group, group.num_rows, 0) for group in selection.groups]
+        return list(map(_counted, selection.groups, selection.masks))
 
-    return [each for each in in_parallel(of, dataset.row_groups, remote=dataset.is_remote) if each.rows]
+    return list(chain(*in_parallel(of, dataset.runs_of(dataset.row_groups), remote=dataset.is_remote)))
+
+
+def _counted(group: RowGroup, mask: np.ndarray[Any, Any]) -> Survivors:
+    rows = int(np.count_nonzero(mask))
+    return Survivors(group, rows, 0 if rows == group.num_rows else zlib.crc32(np.packbits(mask).tobytes()))
 
 
 @dataclass(frozen=True)

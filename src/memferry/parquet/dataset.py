@@ -16,12 +16,14 @@ from memferry.parquet.joining import joined_schema
 from memferry.parquet.partitions import Partitions, find_partitions
 from memferry.parquet.sources import Found, Source, find_files, path_of
 from memferry.parquet.workers import in_parallel
+from memferry.sizes import MiB
 
 if TYPE_CHECKING:
     from memferry.parquet.filters import RowFilter
 
 _RUN_ROWS, _RUN_GROUPS = 100_000, 16
 _LIGHT_FOOTER_CHUNKS = 100
+_TINY_FILE_ROWS, _TINY_FILE_BYTES = 8192, MiB
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Dataset:
         if filters is not None and not (isinstance(filters, list | tuple) and not filters):
             from memferry.parquet import filters as row_filters  # imports pyarrow.dataset, which is slow
 
-            self._filter = row_filters.RowFilter(filters)
+            self._filter = row_filters.RowFilter(filters, self.is_remote)
         self.files = self._open(found)
         self.schema = self._with_partitions(joined_schema(self.files))
         self.row_groups = self._groups_left()
@@ -93,12 +95,20 @@ class Dataset:
         if row_filter is None:
             return groups
         row_filter.check(self.schema)
+        files = self._worth_pruning(row_filter)
         prune = partial(row_filter.groups_left, schema=self.schema)
-        chunks = sum(len(file.footer.group_rows) * file.layout.leaf_count for file in self.files)
-        are_light = chunks < _LIGHT_FOOTER_CHUNKS * len(self.files)
-        indices = in_parallel(prune, self.files, remote=self.is_remote, light=are_light)
-        left = dict(zip(self.files, indices, strict=True))
-        return [group for group in groups if group.index in left[group.file]]
+        chunks = sum(len(file.footer.group_rows) * file.layout.leaf_count for file in files)
+        are_light = chunks < _LIGHT_FOOTER_CHUNKS * len(files)
+        indices = in_parallel(prune, files, remote=self.is_remote, light=are_light)
+        left = dict(zip(files, indices, strict=True))
+        return [group for group in groups if group.file not in left or group.index in left[group.file]]
+
+    def _worth_pruning(self, row_filter: "RowFilter") -> list[ParquetFile]:
+        """Tiny files' statistics are tested one by one, which takes longer than filtering them together."""
+        larger = [file for file in self.files if not _is_tiny(file)]
+        if len(self.files) - len(larger) < 2 or row_filter.may_meet_nan(self.schema):
+            return self.files
+        return larger
 
     def fields(self, names: Iterable[str] | None) -> list[Any]:
         """The fields with these names, or all."""
@@ -127,8 +137,7 @@ class Dataset:
         if self._filter is None:
             return Selection(list(groups), None, sum(group.num_rows for group in groups))
         evaluate = partial(self._filter.survivors, schema=self.schema)
-        runs = [[group] for group in groups] if self.is_remote else _runs_of_small(groups)
-        masks = list(chain.from_iterable(in_parallel(evaluate, runs, remote=self.is_remote)))
+        masks = list(chain.from_iterable(in_parallel(evaluate, self.runs_of(groups), remote=self.is_remote)))
         kept = [(group, mask) for group, mask in zip(groups, masks, strict=True) if mask.any()]
         return Selection(
             [group for group, _ in kept],
@@ -136,15 +145,20 @@ class Dataset:
             sum(int(np.count_nonzero(mask)) for _, mask in kept),
         )
 
+    def runs_of(self, groups: Sequence[RowGroup]) -> list[list[RowGroup]]:
+        """Starting a scan takes as long as filtering a small, local row group, so neighbours share one."""
+        runs: list[list[RowGroup]] = []
+        rows = 0
+        for group in groups:
+            rows += group.num_rows
+            if not runs or self.is_remote or rows > _RUN_ROWS or len(runs[-1]) == _RUN_GROUPS:
+                runs.append([])
+                rows = group.num_rows
+            runs[-1].append(group)
+        return runs
 
-def _runs_of_small(groups: Sequence[RowGroup]) -> list[list[RowGroup]]:
-    """Starting a scan takes as long as filtering a small row group, so neighbours share one."""
-    runs: list[list[RowGroup]] = []
-    rows = 0
-    for group in groups:
-        rows += group.num_rows
-        if not runs or rows > _RUN_ROWS or len(runs[-1]) == _RUN_GROUPS:
-            runs.append([])
-            rows = group.num_rows
-        runs[-1].append(group)
-    return runs
+
+def _is_tiny(file: ParquetFile) -> bool:
+    rows = file.footer.group_rows
+    is_short = len(rows) == 1 and rows[0] <= _TINY_FILE_ROWS
+    return is_short and file.filesystem is None and file.nbytes <= _TINY_FILE_BYTES

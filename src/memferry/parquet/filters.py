@@ -16,19 +16,22 @@ from pyarrow import fs
 from memferry.errors import FormatError, report_slow_path
 from memferry.parquet.claims import check_rows
 from memferry.parquet.file import ParquetFile, RowGroup
+from memferry.parquet.kinds import storage_of
 from memferry.parquet.layout import READER_OPTIONS
 from memferry.parquet.sources import Found, path_of
 
+_UNUSABLE = pa.field("", pa.struct([]))  # a filter may name a column by its position, so none is removed
+
 
 class RowFilter:
-    def __init__(self, filters: Any) -> None:
+    def __init__(self, filters: Any, is_remote: bool) -> None:
         try:
             self._expression = pq.filters_to_expression(filters)
         except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:
             raise ValueError(
                 f"filters must be a pyarrow expression or like [('day', '>=', 3)], not {filters!r}: {error}"
             ) from error
-        self._format = ds.ParquetFileFormat(**READER_OPTIONS)
+        self._format = ds.ParquetFileFormat(pre_buffer=is_remote, **READER_OPTIONS)
 
     def fragment_of(self, found: Found, partition: Any) -> Any:
         return self._format.make_fragment(found, found.filesystem or fs.LocalFileSystem(), partition)
@@ -43,12 +46,23 @@ class RowFilter:
 
     def check(self, schema: Any) -> None:
         try:
-            scanner = ds.InMemoryDataset([], schema).scanner(columns={"kept": self._expression})
+            scanner = self._bound_to(schema)
         except pa.ArrowException as error:
             cause = str(error).splitlines()[0]
             raise ValueError(f"the filter {self._expression} does not fit the columns: {cause}") from error
         if not pa.types.is_boolean(kind := scanner.projected_schema.types[0]):
             raise ValueError(f"the filter {self._expression} gives {kind}, not true or false")
+
+    def may_meet_nan(self, schema: Any) -> bool:
+        """Statistics leave NaN out, so skipping by them can drop rows that pass, as it does in pyarrow."""
+        try:
+            self._bound_to(pa.schema([_UNUSABLE if _may_hold_nan(field.type) else field for field in schema]))
+        except pa.ArrowException:
+            return True
+        return False
+
+    def _bound_to(self, schema: Any) -> Any:
+        return ds.InMemoryDataset([], schema).scanner(columns={"kept": self._expression})
 
     def groups_left(self, file: ParquetFile, schema: Any) -> set[int]:
         """The row groups that their statistics do not rule out."""
@@ -81,9 +95,18 @@ class RowFilter:
         return _as_mask(verdicts)
 
     def _verdicts(self, groups: Sequence[RowGroup], schema: Any) -> Any:
-        parts = [group.file.fragment.subset(row_group_ids=[group.index]) for group in groups]
+        parts = list(map(_fragment_of, groups))
         rows = ds.FileSystemDataset(parts, schema, self._format)
         return rows.to_table(columns={"kept": self._expression}, use_threads=False)["kept"]
+
+
+def _may_hold_nan(kind: Any) -> bool:
+    return bool(pa.types.is_floating(storage_of(kind)) or pa.types.is_nested(storage_of(kind)))
+
+
+def _fragment_of(group: RowGroup) -> Any:
+    whole = group.file.fragment
+    return whole if len(group.file.footer.group_rows) == 1 else whole.subset(row_group_ids=[group.index])
 
 
 def _as_mask(verdicts: Any) -> np.ndarray[Any, Any]:

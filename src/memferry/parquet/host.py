@@ -38,7 +38,7 @@ class _Batch:
 
     group: RowGroup
     mask: np.ndarray[Any, Any] | None
-    fields: list[Any]
+    schema: Any  # of those columns, with the types that they are to have
 
 
 def decode_on_host(dataset: Dataset, selection: Selection, fields: list[Any]) -> dict[str, Any]:
@@ -55,92 +55,99 @@ def decoding_on_host(
     metadata: dict[ParquetFile, Any] = {}
     groups = selection.groups
     masks = selection.masks or list[Any]([None] * len(groups))
-    bundles = _bundles(groups, fields, _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES)
+    sizes = [_work_bytes(groups[0], field.name) if groups else 0 for field in fields]
+    batch_bytes = _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES
+    if groups:
+        batch_bytes = max(batch_bytes, groups[0].file.layout.leaf_count * _BATCH_BYTES_PER_LEAF)
+    bundles = list(map(pa.schema, _bundles(fields, sizes, batch_bytes)))
     batches = [
         _Batch(group, mask, bundle) for bundle in bundles for group, mask in zip(groups, masks, strict=True)
     ]
     decode = partial(_decode, dataset, metadata=metadata)
-    with under_way(decode, batches, remote=dataset.is_remote, light=all(map(_is_light, batches))) as decoded:
+    are_light = len(batches) < 2 or all(map(_is_light, batches))
+    with under_way(decode, batches, remote=dataset.is_remote, light=are_light) as decoded:
         yield (_joined(bundle, list(islice(decoded, len(groups)))) for bundle in bundles)
 
 
 def _is_light(batch: _Batch) -> bool:
-    return sum(_work_bytes(batch.group, field) for field in batch.fields) < _LIGHT_BATCH_BYTES
+    return sum([_work_bytes(batch.group, name) for name in batch.schema.names]) < _LIGHT_BATCH_BYTES
 
 
-def _work_bytes(group: RowGroup, field: Any) -> int:
-    return group.unpacked_bytes(field.name) + group.num_rows * _ROW_BYTES
+def _work_bytes(group: RowGroup, name: str) -> int:
+    return group.unpacked_bytes(name) + group.num_rows * _ROW_BYTES
 
 
-def _bundles(groups: list[RowGroup], fields: list[Any], batch_bytes: int) -> list[list[Any]]:
+def _bundles(fields: list[Any], sizes: list[int], batch_bytes: int) -> list[list[Any]]:
     """The largest columns come first, so that the threads finish together."""
-    sizes = {field.name: _work_bytes(groups[0], field) if groups else 0 for field in fields}
-    if groups:
-        batch_bytes = max(batch_bytes, groups[0].file.layout.leaf_count * _BATCH_BYTES_PER_LEAF)
     bundles: list[list[Any]] = []
     nbytes = batch_bytes
-    for field in sorted(fields, key=lambda field: -sizes[field.name]):
+    for index in sorted(range(len(fields)), key=sizes.__getitem__, reverse=True):
         if nbytes >= batch_bytes:
             bundles.append([])
             nbytes = 0
-        bundles[-1].append(field)
-        nbytes += sizes[field.name]
+        bundles[-1].append(fields[index])
+        nbytes += sizes[index]
     return bundles
 
 
-def _joined(fields: list[Any], by_group: list[list[Any]]) -> dict[str, Any]:
-    return {
-        field.name: pa.chunked_array(
-            [chunk for columns in by_group for chunk in columns[index].chunks], field.type
-        )
-        for index, field in enumerate(fields)
-    }
-
-
-def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -> list[Any]:
-    group = batch.group
-    stored = _read(
-        group, [field.name for field in batch.fields if field.name in group.file.layout.columns], metadata
+def _joined(schema: Any, by_group: list[Any]) -> dict[str, Any]:
+    columns = (
+        pa.concat_tables(by_group).columns
+        if by_group
+        else [pa.chunked_array([], kind) for kind in schema.types]
     )
-    columns = []
-    for field in batch.fields:
-        column = stored[field.name] if field.name in stored else _constant(dataset, group, field)
-        if len(column) != group.num_rows:
-            raise FormatError(
-                f"{group.describe(field.name)}: it has {len(column):,} rows, not {group.num_rows:,}"
+    return dict(zip(schema.names, columns, strict=True))
+
+
+def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -> Any:
+    """A table, handled as a whole: Python would take longer for each small column than decoding does."""
+    group, schema = batch.group, batch.schema
+    in_file = group.file.layout.columns
+    table = _read(group, [name for name in schema.names if name in in_file], metadata)
+    if not table.schema.equals(schema):
+        stored = dict(zip(table.column_names, table.columns, strict=True))
+        columns = [
+            _as_type(
+                group, field, stored[field.name] if field.name in stored else _constant(dataset, group, field)
             )
-        if column.type != field.type:
-            with group.file.blamed(f"{group.describe(field.name)}, which other files have as {field.type}"):
-                column = column.cast(field.type)
-        columns.append(column)
+            for field in schema
+        ]
+        table = pa.Table.from_arrays(columns, schema=schema)
     if batch.mask is None:
-        return columns
+        return table
     kept = pa.array(np.flatnonzero(batch.mask))
-    return [
-        column.take(kept) if pa.types.is_primitive(column.type) else _keep(column, batch.mask)
-        for column in columns
-    ]
+    if all(map(pa.types.is_primitive, schema.types)):
+        return table.take(kept)
+    return pa.Table.from_arrays([_keep(column, batch.mask, kept) for column in table.columns], schema=schema)
 
 
-def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -> dict[str, Any]:
+def _as_type(group: RowGroup, field: Any, column: Any) -> Any:
+    if column.type == field.type:
+        return column
+    with group.file.blamed(f"{group.describe(field.name)}, which other files have as {field.type}"):
+        return column.cast(field.type)
+
+
+def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -> Any:
     if not names:
-        return {}
+        return pa.table({})
     file, leaves = group.file, list[int]()
     for name in names:
         leaves += file.layout.columns[name].leaves
         check_column(group, name)
+    place = group.describe(names[0] if len(names) == 1 else None)
     try:
-        with (
-            file.open_for_pyarrow() as source,
-            file.blamed(group.describe(names[0] if len(names) == 1 else None)),
-        ):
+        with file.open_for_pyarrow() as source, file.blamed(place):
             reader = pq.ParquetReader()
             reader.open(
                 source, metadata=metadata.get(file), pre_buffer=file.filesystem is not None, **READER_OPTIONS
             )
             metadata[file] = reader.metadata
             table = _read_leaves(reader, group.index, leaves)
-            return dict(zip(table.column_names, table.columns, strict=True))
+            table.validate()  # that all columns have one length
+        if table.num_rows != group.num_rows:
+            raise FormatError(f"{place}: it has {table.num_rows:,} rows, not {group.num_rows:,}")
+        return table
     except FormatError:
         for name in names if len(names) > 1 else ():  # to name the column
             _read(group, [name], metadata)
@@ -167,11 +174,13 @@ def _constant(dataset: Dataset, group: RowGroup, field: Any) -> Any:
     return pa.chunked_array([dataset.partitions.column(field.name, value, group.num_rows)])
 
 
-def _keep(column: Any, mask: np.ndarray[Any, Any]) -> Any:
+def _keep(column: Any, mask: np.ndarray[Any, Any], kept: Any) -> Any:
+    if pa.types.is_primitive(column.type):
+        return column.take(kept)
     if column.type.id in UNVIEWED:
-        kept = column.cast(UNVIEWED[column.type.id]).filter(mask)
+        plain = column.cast(UNVIEWED[column.type.id]).filter(mask)
         return pa.chunked_array(
-            [piece for chunk in kept.chunks for piece in in_chunks_of(column.type, chunk)], column.type
+            [piece for chunk in plain.chunks for piece in in_chunks_of(column.type, chunk)], column.type
         )
     try:
         return column.filter(mask)

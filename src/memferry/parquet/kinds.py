@@ -5,6 +5,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+_PLAIN = [np.dtype(code) for code in ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]]
+_TIMES = [pa.date32(), pa.date64(), pa.time32("s"), pa.time64("ns"), pa.timestamp("s"), pa.duration("s")]
+# The types of which each value is one NumPy number, by their ids.
+NUMBER_DTYPES: dict[int, np.dtype[Any]] = {pa.from_numpy_dtype(dtype).id: dtype for dtype in _PLAIN} | {
+    kind.id: np.dtype(f"i{kind.byte_width}") for kind in _TIMES
+}
+_BYTE = np.dtype(np.uint8)
+
 
 def storage_of(kind: Any) -> Any:
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
@@ -23,7 +31,4 @@ def is_number(kind: Any) -> bool:
 
 def dtype_of(kind: Any) -> np.dtype[Any]:
     """What the values of a fixed-width type are held as. Dates and times are integers; booleans are bits."""
-    if pa.types.is_boolean(kind) or not is_number(kind):
-        return np.dtype(np.uint8)
-    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
-    return np.dtype(f"{letter}{kind.byte_width}")
+    return NUMBER_DTYPES.get(kind.id, _BYTE)

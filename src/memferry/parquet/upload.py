@@ -11,12 +11,13 @@ from memferry.arrays.frameworks.base import BYTE
 from memferry.errors import FormatError
 from memferry.parquet import results as limits
 from memferry.parquet.column import Column
-from memferry.parquet.kinds import dtype_of, storage_of
+from memferry.parquet.kinds import NUMBER_DTYPES, storage_of
 from memferry.parquet.layout import UNVIEWED
 from memferry.parquet.results import Results, part_of
 from memferry.transfer.api import copy
 
 _WIDER_BYTES = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+_SHORT_CHUNK_ROWS = 4096
 
 
 def upload(bundles: Iterable[dict[str, Any]], results: Results) -> dict[str, Column]:
@@ -24,9 +25,19 @@ def upload(bundles: Iterable[dict[str, Any]], results: Results) -> dict[str, Col
     columns: dict[str, Column] = {}
     for bundle in bundles:
         gatherer = _Gatherer(results)
-        columns |= {name: gatherer.gather(chunked.chunks, chunked.type) for name, chunked in bundle.items()}
+        columns |= {
+            name: gatherer.gather(_chunks_of(chunked), chunked.type) for name, chunked in bundle.items()
+        }
         copy(gatherer.targets, gatherer.sources).wait()
     return columns
+
+
+def _chunks_of(chunked: Any) -> list[Any]:
+    """Copying a short chunk takes less time than describing it."""
+    count = chunked.num_chunks
+    if count > 1 and len(chunked) < count * _SHORT_CHUNK_ROWS and chunked.type.id in NUMBER_DTYPES:
+        return [chunked.combine_chunks()]
+    return chunked.chunks
 
 
 def _part(chunk: Any, index: int, dtype: np.dtype[Any], start: int, count: int) -> np.ndarray[Any, Any]:
@@ -42,11 +53,17 @@ class _Gatherer:
 
     def _join(self, parts: list[np.ndarray[Any, Any]], dtype: np.dtype[Any]) -> Array:
         joined, start = self._results.empty(sum(map(len, parts)), dtype), 0
+        self.sources += parts
         for part in parts:
-            self.targets.append(part_of(joined, start, part.shape))
-            self.sources.append(part)
+            self.targets.append(joined if len(parts) == 1 else part_of(joined, start, part.shape))
             start += len(part)
         return joined
+
+    def _values(self, chunks: list[Any], dtype: np.dtype[Any], each: int) -> Array:
+        """Of a type whose rows have `each` numbers."""
+        return self._join(
+            [_part(chunk, 1, dtype, chunk.offset * each, len(chunk) * each) for chunk in chunks], dtype
+        )
 
     def _bits(self, flags: list[Any]) -> Array:
         joined = pa.concat_arrays(flags or [pa.array([], pa.bool_())])
@@ -55,13 +72,13 @@ class _Gatherer:
     def gather(self, chunks: list[Any], kind: Any) -> Column:
         storage = storage_of(kind)
         chunks = [chunk if storage is kind else chunk.storage for chunk in chunks if len(chunk)]
-        length, null_count = sum(map(len, chunks)), sum(chunk.null_count for chunk in chunks)
+        length, null_count = sum(map(len, chunks)), sum([chunk.null_count for chunk in chunks])
         if pa.types.is_null(storage):
             return Column(kind, length, length, self._results.device)
         held_as, parts = self._parts(chunks, storage)
         validity = self._bits([_validity(chunk) for chunk in chunks]) if null_count else None
         return Column(
-            kind if held_as == storage else held_as,
+            kind if held_as is storage or held_as == storage else held_as,
             length,
             null_count,
             self._results.device,
@@ -71,6 +88,8 @@ class _Gatherer:
 
     def _parts(self, chunks: list[Any], kind: Any) -> tuple[Any, dict[str, Any]]:
         """The type that the column is held as, and its arrays but for the validity."""
+        if (dtype := NUMBER_DTYPES.get(kind.id)) is not None:
+            return kind, {"data": self._values(chunks, dtype, 1)}
         if pa.types.is_boolean(kind):
             return kind, {"data": self._bits(chunks)}
         if pa.types.is_dictionary(kind):
@@ -95,11 +114,7 @@ class _Gatherer:
             return self._strings([chunk.cast(UNVIEWED[kind.id]) for chunk in chunks], UNVIEWED[kind.id])
         if kind.num_buffers == 3:
             return self._strings(chunks, kind)
-        dtype = dtype_of(kind)
-        each = kind.byte_width // dtype.itemsize
-        data = self._join(
-            [_part(chunk, 1, dtype, chunk.offset * each, len(chunk) * each) for chunk in chunks], dtype
-        )
+        data, each = self._values(chunks, BYTE, kind.byte_width), kind.byte_width
         return kind, {"data": data if each == 1 else part_of(data, 0, (sum(map(len, chunks)), each))}
 
     def _offsets(self, pieces: list[np.ndarray[Any, Any]], is_large: bool) -> Array:
