@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,14 @@ _TOO_LONG = re.compile("offset overflow|chunked array outputs")
 _FEW_ROWS = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Batch:
-    """Columns of one row group that one thread decodes."""
+    """Columns of a row group, or of a few small ones, that one thread decodes."""
 
-    group: RowGroup
-    mask: np.ndarray[Any, Any] | None
     schema: Any  # of those columns, with the types that they are to have
+    groups: list[RowGroup]
+    masks: list[np.ndarray[Any, Any]]  # none if all rows are wanted
+    is_light: bool
 
 
 def decode_on_host(dataset: Dataset, selection: Selection, fields: list[Any]) -> dict[str, Any]:
@@ -54,23 +55,34 @@ def decoding_on_host(
     """Start decoding, and give a few whole columns at a time."""
     metadata: dict[ParquetFile, Any] = {}
     groups = selection.groups
-    masks = selection.masks or list[Any]([None] * len(groups))
     sizes = [_work_bytes(groups[0], field.name) if groups else 0 for field in fields]
     batch_bytes = _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES
     if groups:
         batch_bytes = max(batch_bytes, groups[0].file.layout.leaf_count * _BATCH_BYTES_PER_LEAF)
     bundles = list(map(pa.schema, _bundles(fields, sizes, batch_bytes)))
-    batches = [
-        _Batch(group, mask, bundle) for bundle in bundles for group, mask in zip(groups, masks, strict=True)
-    ]
-    decode = partial(_decode, dataset, metadata=metadata)
-    are_light = len(batches) < 2 or all(map(_is_light, batches))
+    by_bundle = [_batches(selection, bundle, dataset.is_remote) for bundle in bundles]
+    batches = list(chain(*by_bundle))
+    decode, are_light = partial(_decode, dataset, metadata=metadata), all(batch.is_light for batch in batches)
     with under_way(decode, batches, remote=dataset.is_remote, light=are_light) as decoded:
-        yield (_joined(bundle, list(islice(decoded, len(groups)))) for bundle in bundles)
+        yield (
+            _joined(bundle, list(islice(decoded, len(own))))
+            for bundle, own in zip(bundles, by_bundle, strict=True)
+        )
 
 
-def _is_light(batch: _Batch) -> bool:
-    return sum([_work_bytes(batch.group, name) for name in batch.schema.names]) < _LIGHT_BATCH_BYTES
+def _batches(selection: Selection, schema: Any, is_remote: bool) -> list[_Batch]:
+    batches: list[_Batch] = []
+    names, room = schema.names, 0
+    for index, group in enumerate(selection.groups):
+        nbytes = sum([_work_bytes(group, name) for name in names])
+        is_light = nbytes < _LIGHT_BATCH_BYTES and not is_remote
+        if not is_light or nbytes > room:
+            batches.append(_Batch(schema, [], [], is_light))
+            room = _LOCAL_BATCH_BYTES if is_light else 0
+        room -= nbytes
+        batches[-1].groups.append(group)
+        batches[-1].masks += selection.masks[index : index + 1] if selection.masks else []
+    return batches
 
 
 def _work_bytes(group: RowGroup, name: str) -> int:
@@ -90,35 +102,38 @@ def _bundles(fields: list[Any], sizes: list[int], batch_bytes: int) -> list[list
     return bundles
 
 
-def _joined(schema: Any, by_group: list[Any]) -> dict[str, Any]:
+def _joined(schema: Any, tables: list[Any]) -> dict[str, Any]:
     columns = (
-        pa.concat_tables(by_group).columns
-        if by_group
-        else [pa.chunked_array([], kind) for kind in schema.types]
+        pa.concat_tables(tables).columns if tables else [pa.chunked_array([], kind) for kind in schema.types]
     )
     return dict(zip(schema.names, columns, strict=True))
 
 
 def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -> Any:
     """A table, handled as a whole: Python would take longer for each small column than decoding does."""
-    group, schema = batch.group, batch.schema
-    in_file = group.file.layout.columns
-    table = _read(group, [name for name in schema.names if name in in_file], metadata)
-    if not table.schema.equals(schema):
-        stored = dict(zip(table.column_names, table.columns, strict=True))
-        columns = [
-            _as_type(
-                group, field, stored[field.name] if field.name in stored else _constant(dataset, group, field)
-            )
-            for field in schema
-        ]
-        table = pa.Table.from_arrays(columns, schema=schema)
-    if batch.mask is None:
+    schema = batch.schema
+    table = pa.concat_tables([_table_of(dataset, group, schema, metadata) for group in batch.groups])
+    if not batch.masks:
         return table
-    kept = pa.array(np.flatnonzero(batch.mask))
+    mask = batch.masks[0] if len(batch.masks) == 1 else np.concatenate(batch.masks)
+    kept = pa.array(np.flatnonzero(mask))
     if all(map(pa.types.is_primitive, schema.types)):
         return table.take(kept)
-    return pa.Table.from_arrays([_keep(column, batch.mask, kept) for column in table.columns], schema=schema)
+    return pa.Table.from_arrays([_keep(column, mask, kept) for column in table.columns], schema=schema)
+
+
+def _table_of(dataset: Dataset, group: RowGroup, schema: Any, metadata: dict[ParquetFile, Any]) -> Any:
+    table = _read(group, [name for name in schema.names if name in group.file.layout.columns], metadata)
+    if table.schema.equals(schema):
+        return table
+    stored = dict(zip(table.column_names, table.columns, strict=True))
+    columns = [
+        _as_type(
+            group, field, stored[field.name] if field.name in stored else _constant(dataset, group, field)
+        )
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def _as_type(group: RowGroup, field: Any, column: Any) -> Any:
