@@ -5,8 +5,10 @@ This raises its threshold, and leaves `gc.disable()` to the user: nobody could t
 
 import gc
 import os
+from contextlib import AbstractContextManager
 
 RAISED_THRESHOLD = 2_000_003  # new objects; no user would choose this number
+FEW_ARRAYS = 32
 
 _pauses: set["CollectorPaused"] = set()  # those that raised it
 
@@ -24,6 +26,24 @@ class CollectorPaused:
         if self in _pauses and gc.get_threshold()[0] == RAISED_THRESHOLD:
             gc.set_threshold(self._threshold)
         _pauses.discard(self)
+
+
+class _Unpaused:
+    """Compiled, unlike `nullcontext`."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+_UNPAUSED = _Unpaused()
+
+
+def paused_for(count: int) -> AbstractContextManager[None]:
+    """Around the work on so many arrays. For a few, pausing would take longer than it saves."""
+    return CollectorPaused() if count > FEW_ARRAYS else _UNPAUSED
 
 
 def _end_parent_pauses() -> None:

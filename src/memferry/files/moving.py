@@ -16,7 +16,7 @@ from cython.cimports.memferry.transfer.plan import new_plan
 from memferry.arrays.frameworks.base import BYTE, Framework
 from memferry.arrays.view import View
 from memferry.backends.device import Device
-from memferry.files.collector import CollectorPaused
+from memferry.files.collector import paused_for
 from memferry.transfer.job import Job
 from memferry.transfer.plan import Plan
 
@@ -77,7 +77,7 @@ class Extent:
 def new_arrays(sources: list[View], device: Device | None, framework: str | None) -> list[View]:
     """Memory for each source, on a device or the host. `finish` gives the arrays once they are filled."""
     maker = cython.declare(Framework, lookup.for_result(lookup.by_name(framework), None))
-    with CollectorPaused():
+    with paused_for(len(sources)):
         if device is None:
             return [host_result(source, maker, False) for source in sources]
         return allocate_results(sources, maker, device, None, True, None)
@@ -99,7 +99,7 @@ def copy_views(targets: list[View], sources: list[View], progress: Advance | Non
     while planned < len(sources):
         plan = new_plan(None, True)
         plan.progress = progress
-        with CollectorPaused():
+        with paused_for(len(sources)):
             planned = _plan_batch(plan, targets, sources, planned)
         plan.run()
 
@@ -136,7 +136,7 @@ def fetch_in_batches(
     job = cython.declare(Job)
     targets: list[View] = []
     running: list[Job] = []
-    with CollectorPaused():
+    with paused_for(len(sources)):
         for first in range(0, len(sources), BATCH_ARRAYS):
             batch = sources[first : first + BATCH_ARRAYS]
             targets += new_arrays(batch, device, framework)
@@ -167,7 +167,7 @@ def snapshot(header: bytes, places: list[View], sources: list[View], nbytes: int
     image = lookup.own_arrays.allocate_host((nbytes,), (1,), BYTE, current(None, HOST))
     memoryview(image.owner)[: len(header)] = header
     targets = []
-    with CollectorPaused():
+    with paused_for(len(sources)):
         for place in places:
             target = image.part(image.address + place.address, place.shape, place.strides, place.dtype)
             target.fresh = True

@@ -20,12 +20,13 @@ from cython.cimports.memferry.files.layout import check_shape
 from memferry.arrays import dtypes
 from memferry.arrays.view import View
 from memferry.errors import FormatError
-from memferry.files.collector import CollectorPaused
+from memferry.files.collector import paused_for
 from memferry.files.layout import Catalog, Layout, brief
 from memferry.files.sources import Source
 
 LENGTH_BYTES = 8
 LONGEST_HEADER_BYTES = 100_000_000  # as in the library
+SHORTEST_ENTRY_BYTES = 50
 METADATA = "__metadata__"
 METADATA_OPENING = f'{{"{METADATA}":'.encode()
 DATA_ALIGNMENT = 64
@@ -69,7 +70,7 @@ def read_catalog(file: Source) -> Catalog:
             f"{file.name} has a header of {header_bytes:,} bytes; the limit is {LONGEST_HEADER_BYTES:,}"
         )
     text = file.read(LENGTH_BYTES, header_bytes, "the header")
-    with CollectorPaused():
+    with paused_for(header_bytes // SHORTEST_ENTRY_BYTES):
         metadata, arrays = _scan(file, text) or _parse(file, text)
     metadata = {} if metadata is None else metadata
     if type(metadata) is not dict or (metadata and set(map(type, metadata.values())) != {str}):
