@@ -89,6 +89,23 @@ def test_a_kill_leaves_the_old_file(path):
 
 
 @pytest.mark.usefixtures("temporary_files")
+def test_a_relative_path_through_a_linked_folder(cpu, tmp_path, monkeypatch):
+    (tmp_path / "runs/7").mkdir(parents=True)
+    (tmp_path / "latest").symlink_to("runs/7")
+    monkeypatch.chdir(tmp_path)
+    for name in ("here", "latest/inside", "latest/../beside"):
+        mf.write(name, b"1")
+    assert [(tmp_path / name).read_bytes() for name in ("here", "runs/7/inside", "runs/beside")] == [b"1"] * 3
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file away")
+def test_the_owner_is_kept(cpu, path):
+    path.touch()
+    os.chown(path, 1234, 5678)
+    mf.write(path, b"1")
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
 def test_modes_and_links_are_kept(cpu, tmp_path):
     target, link, plain = tmp_path / ("n" * 255), tmp_path / "latest", tmp_path / "plain"
     plain.touch()

@@ -18,11 +18,11 @@ def temporary_name() -> str:
 def replacing(path: str) -> Iterator[OpenFile]:
     """A new, empty file that is flushed and takes the place of `path` if the block ends with no error.
 
-    `path` is absolute and holds no symbolic link.
+    `path` itself is no symbolic link, though its folders may be.
     """
     try:
         old = _replaceable(path)
-        folder = open_file(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY, path)
+        folder = open_file(os.path.dirname(path) or ".", os.O_RDONLY | os.O_DIRECTORY, path)
         temporary, file = temporary_name(), None
         try:
             file = _create(folder.descriptor, temporary, 0o666 if old is None else 0o600, path)
@@ -58,14 +58,11 @@ def _create(folder: int, temporary: str, mode: int, path: str) -> OpenFile:
 
 
 def _commit(descriptor: int, old: os.stat_result | None, folder: int, temporary: str, path: str) -> None:
+    new = os.fstat(descriptor)
     if old is not None:
-        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with suppress(OSError):  # only root may give a file away
-                os.fchown(descriptor, owner, group)
-        with suppress(OSError):  # not every file system has modes
-            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        _inherit(descriptor, new, old)
     os.fsync(descriptor)
-    if not os.fstat(descriptor).st_nlink:
+    if not new.st_nlink:
         os.link(f"/proc/self/fd/{descriptor}", temporary, dst_dir_fd=folder)
     os.rename(temporary, os.path.basename(path), src_dir_fd=folder, dst_dir_fd=folder)
     try:
@@ -73,6 +70,15 @@ def _commit(descriptor: int, old: os.stat_result | None, folder: int, temporary:
     except OSError as error:
         if error.errno != errno.EINVAL:  # which says that this file system does not flush folders
             raise
+
+
+def _inherit(descriptor: int, new: os.stat_result, old: os.stat_result) -> None:
+    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):  # only root may give a file away
+                os.fchown(descriptor, owner, group)
+    with suppress(OSError):  # not every file system has modes
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
 def _discard(file: OpenFile | None, folder: int, temporary: str) -> None:

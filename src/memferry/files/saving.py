@@ -10,8 +10,11 @@ from memferry.files.layout import Layout
 from memferry.files.places import Place
 from memferry.files.replacing import replacing
 from memferry.files.sources import DIRECT_FROM_BYTES, open_regular
+from memferry.sizes import KiB
 from memferry.transfer.handle import Transfer, transfer_of
 from memferry.transfer.open_file import OpenFile
+
+RESERVED_FROM_BYTES = 128 * KiB  # a smaller file is written by one thread, and at once
 
 
 def raw_layout(source: View, offset: int = 0) -> Layout:
@@ -22,11 +25,11 @@ def raw_layout(source: View, offset: int = 0) -> Layout:
 def replace(place: Place, layout: Layout, wait: bool) -> Transfer | None:
     if place.path.endswith("/"):  # which the key would drop
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), place.path)
-    key = place.key()
     if place.filesystem is None and wait:
         place.wait_for_saves()
-        _replace_locally(key, layout)
+        _replace_locally(place.key() if os.path.islink(place.path) else place.path, layout)
         return None
+    key = place.key()
     background.make_room(layout.nbytes)
     image = moving.snapshot(layout.header, layout.places, layout.sources, layout.nbytes)
     if place.filesystem is None:
@@ -40,7 +43,8 @@ def replace(place: Place, layout: Layout, wait: bool) -> Transfer | None:
 
 def _replace_locally(path: str, layout: Layout) -> None:
     with replacing(path) as file:
-        file.reserve(layout.nbytes)
+        if layout.nbytes >= RESERVED_FROM_BYTES:
+            file.reserve(layout.nbytes)
         if sum(source.nbytes for source in layout.sources if source.device is not None) >= DIRECT_FROM_BYTES:
             file.bypass_cache(os.O_WRONLY)
         _write(file, layout)
