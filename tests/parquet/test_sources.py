@@ -281,6 +281,16 @@ def test_filters_over_tiny_files_mean_the_same(cpu, tmp_path, filters):
     assert column_of(tmp_path, filters=filters) == pq.read_table(tmp_path, filters=filters)["a"].to_pylist()
 
 
+def test_a_filter_over_row_groups_of_mixed_sizes(cpu, tmp_path):
+    for index, rows in enumerate([3, 5, 90_000, 7, *[9000] * 9, 2]):
+        numbers = np.arange(rows) * 7 + index
+        written(
+            tmp_path, {"a": numbers % 5, "b": numbers, "text": numbers.astype(str)}, f"{index:02}.parquet"
+        )
+    for columns in (None, ["b"]):
+        read_like_pyarrow(tmp_path, columns=columns, filters=[("a", "<", 3)])
+
+
 def test_statistics_skip_row_groups(cpu, tmp_path):
     dataset = Dataset(written(tmp_path, {"a": range(30)}, row_group_size=10), filters=[("a", ">", 16)])
     assert [group.index for group in dataset.row_groups] == [1, 2]
