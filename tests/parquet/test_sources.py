@@ -270,7 +270,13 @@ def test_filters_mean_what_they_do_in_pyarrow(kernels, tmp_path, filters):
 
 @pytest.mark.parametrize(
     "filters",
-    [[("a", ">", 4)], [("x", "!=", 1.0)], pc.field(1) != 1.0, pc.field("inner", "x") != 1.0],
+    [
+        [("a", ">", 4)],
+        [("x", "!=", 1.0)],
+        pc.field(1) != 1.0,
+        pc.field("inner", "x") != 1.0,
+        (pc.field("a") > 2) & (pc.scalar(20) / pc.field("a") > 2),  # statistics spare it a division by zero
+    ],
     ids=str,
 )
 def test_filters_over_tiny_files_mean_the_same(cpu, tmp_path, filters):

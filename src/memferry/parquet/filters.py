@@ -88,8 +88,14 @@ class RowFilter:
         return [self._survivors_of(group, schema) for group in groups]
 
     def _survivors_of(self, group: RowGroup, schema: Any) -> np.ndarray[Any, Any]:
-        with group.file.blamed(group.describe()):
-            verdicts = self._verdicts([group], schema)
+        try:
+            with group.file.blamed(group.describe()):
+                verdicts = self._verdicts([group], schema)
+        except FormatError:
+            # A tiny file comes here untested, and pyarrow would not have looked at rows that it can rule out.
+            if group.index in self.groups_left(group.file, schema):
+                raise
+            return np.zeros(group.num_rows, bool)
         if len(verdicts) != group.num_rows:
             raise FormatError(f"{group.describe()}: it has {len(verdicts):,} rows, not {group.num_rows:,}")
         return _as_mask(verdicts)
