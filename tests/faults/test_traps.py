@@ -1,20 +1,24 @@
 """Traps that other libraries fell into, and that no test of one feature covers."""
 
+import ctypes
 import sys
 import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import tripwires
 from loader_support import flat, ids_of, numbered
+from operations import Bench
 from parquet_support import read_like_pyarrow, written
-from support import KiB, MiB, eventually, noise
+from support import ForeignStream, KiB, MiB, eventually, noise
 
 import memferry as mf
 from memferry.backends import cuda_setup
@@ -27,6 +31,20 @@ def test_freeing_unpooled_memory_waits_for_its_stream(device, stream):
     buffer = mf.DeviceMemory(device).allocate(MiB, stream)
     with ThreadPoolExecutor(1) as thread, paused(stream):
         assert wait([thread.submit(buffer.close)], timeout=0.05).not_done
+
+
+@pytest.mark.parametrize("is_parked", [False, True])
+def test_an_event_that_was_never_recorded_frees_nothing(cpu, relays, is_parked):
+    """The driver calls such an event complete."""
+    pool, stream, other = mf.Pool(mf.DeviceMemory(cpu)), cpu.stream(), cpu.stream()
+    with tripwires.laid_for(relays, cpu) as wires, paused(stream):
+        with pool.allocate(2 * MiB, stream) as busy:
+            address = busy.ptr
+            busy.record_stream(ForeignStream(stream) if is_parked else stream)
+        with wires["record"].armed(1, "for good") as tripped:
+            later = [pool.allocate(2 * MiB, other) for _ in range(3)]
+        assert tripped != [0]
+        assert address not in [buffer.ptr for buffer in later]
 
 
 def test_pinned_sizes_are_not_rounded_to_a_power_of_two_and_go_back(device):
@@ -61,6 +79,51 @@ def test_nvcomp_sees_only_trusted_files(kernels, tmp_path, monkeypatch):
         assert len(asked) == trusted
 
 
+@pytest.fixture
+def hungry_nvcomp(kernels, monkeypatch):
+    """Stands in for it on a CPU device. Gives the sizes of scratch memory that the calls got."""
+    if kernels.kind != "cpu":
+        pytest.skip("the stand-in reads the device's memory")
+    scratch_sizes = []
+
+    def decompress(arrays, count, scratch, nbytes, stream):
+        stream.synchronize()
+        scratch_sizes.append(nbytes)
+        ctypes.memset(scratch, 0xFF, nbytes)
+        *blocks, _, sizes = [(ctypes.c_int64 * count).from_address(address) for address in arrays]
+        for index, (source, source_bytes, target, target_bytes) in enumerate(zip(*blocks, strict=True)):
+            data = pa.decompress(ctypes.string_at(source, source_bytes), target_bytes, "zstd", asbytes=True)
+            ctypes.memmove(target, data, target_bytes)
+            sizes[index] = target_bytes
+        ctypes.memset(arrays[4], 0, 4 * count)
+
+    monkeypatch.setattr(nvcomp, "is_available", lambda device: True)
+    monkeypatch.setattr(nvcomp, "scratch_bytes", lambda count, largest, total, stream: 3 * total)
+    monkeypatch.setattr(nvcomp, "decompress", decompress)
+    return scratch_sizes
+
+
+def test_nvcomps_scratch_memory_counts_against_the_setting(hungry_nvcomp, tmp_path):
+    options = {"compression": "zstd", "row_group_size": KiB, "use_dictionary": False}
+    path = written(tmp_path, {"a": np.arange(6 * KiB)}, **options)
+    mf.configure(parquet_scratch=64 * KiB)
+    with mf.using(mf.Statistics(mf.get_resource())) as counted:
+        table = read_like_pyarrow(path, "gpu", trusted=True)
+    assert len(hungry_nvcomp) > 1
+    assert counted.stats().peak_bytes <= table.nbytes + 65 * KiB
+
+
+def test_a_failure_of_nvcomp_leaves_nothing_behind(hungry_nvcomp, kernels, tmp_path):
+    path, bench = written(tmp_path, {"a": np.arange(9)}, compression="zstd"), Bench(kernels, tmp_path)
+    with (
+        mock.patch.object(nvcomp, "decompress", side_effect=mf.DeviceError("nvCOMP failed")),
+        pytest.raises(mf.DeviceError, match="nvCOMP failed"),
+    ):
+        mf.read_parquet(path, trusted=True)
+    bench.check_tidy()
+    read_like_pyarrow(path, "gpu", trusted=True)
+
+
 def test_version_2_pages_that_are_stored_plain_or_have_no_values(kernels, tmp_path):
     incompressible = pa.array(noise(200, np.int64), mask=np.arange(200) % 3 == 0)
     table = pa.table({"plain": incompressible, "empty": pa.nulls(200, pa.int32())})
@@ -92,6 +155,15 @@ def test_a_dlpack_export_that_is_a_copy_is_no_target(cpu):
     assert not mf.to_host(mf.to_device(copier)).any()
     with pytest.raises(ValueError, match="read-only"):
         mf.copy(copier, noise(9))
+
+
+def test_the_stream_that_a_cuda_array_interface_names_is_waited_for(gpu):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        tensor = torch.empty(999, dtype=torch.uint8, device="cuda").fill_(1)
+        interface = {**tensor.__cuda_array_interface__, "version": 3, "stream": stream.cuda_stream}
+        torch.cuda._sleep(200_000_000)
+        tensor.fill_(7)
+    assert (mf.to_host(types.SimpleNamespace(__cuda_array_interface__=interface)) == 7).all()
 
 
 def test_wide_list_rows_stay_within_the_budget(device, tmp_path):
