@@ -25,6 +25,8 @@ cdef class Footer:
     cdef readonly Py_ssize_t leaf_count
     cdef Chunk* _chunks
     cdef int64_t _file_bytes
+    cdef list _group_edges
+    cdef int64_t _gap_in_outline
 
     cdef Chunk* chunk(self, Py_ssize_t group, Py_ssize_t leaf) except NULL
     cpdef str fault_in(self, Py_ssize_t group, Py_ssize_t leaf, bint repeated)

@@ -3,6 +3,7 @@
 pyarrow reads the schema. Asking it for each chunk as well would take longer than decoding a wide table.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import cython
@@ -34,6 +35,8 @@ OUT_OF_REACH = cython.declare(cython.int, -1)
 SMALLEST_CHUNK_ENTRY_BYTES = cython.declare(int64_t, 16)
 MOST_ENTRIES = cython.declare(int64_t, 1_000_000)  # row groups, or fields of the schema; as in pyarrow
 NO_ROWS, NO_ROW_GROUPS = b"\x00", b"\x0c"
+TRAILER_BYTES = 8  # after the footer: its length and the magic
+ONE_ROW_GROUP = b"\x1c"
 
 
 class Footer:
@@ -42,12 +45,14 @@ class Footer:
     leaf_count: int
     _chunks: cython.pointer
     _file_bytes: int
+    _group_edges: list[int]  # of their entries, counted back from the footer's end
+    _gap_in_outline: int  # where the row groups were
 
     def __init__(self, data: bytes, file_bytes: int) -> None:
         first = cython.cast(cython.pointer[cython.const[uint8_t]], cython.cast(bytes, data))
         cursor = cython.declare(Cursor, Cursor(first, first + len(data), False, False))
         self._file_bytes = file_bytes
-        self.group_rows = []
+        self.group_rows, self._group_edges = [], []
         pieces: list[bytes] = []
         copied, file_rows = 0, 0
         key = next_key(cython.address(cursor), 0)
@@ -56,6 +61,7 @@ class Footer:
             if key == 2 * FIELD + LIST:
                 _check_schema(cython.address(cursor))
             elif key == 4 * FIELD + LIST:
+                self._gap_in_outline = sum(map(len, pieces)) + start - copied
                 self._read_groups(cython.address(cursor))
             elif key == 3 * FIELD + I64:
                 file_rows = read_i64(cython.address(cursor))
@@ -72,6 +78,13 @@ class Footer:
 
     def __dealloc__(self) -> None:
         free(self._chunks)
+
+    def excerpt(self, group: int, read_at: Callable[[int, int], bytes]) -> bytes:
+        """The footer of the same file with this row group alone. `read_at` takes a size and an offset."""
+        start, end = self._group_edges[group], self._group_edges[group + 1]
+        entry = read_at(start - end, self._file_bytes - TRAILER_BYTES - start)
+        gap = self._gap_in_outline
+        return b"".join([self.outline[:gap], ONE_ROW_GROUP, entry, self.outline[gap + 1 :]])
 
     def chunk(self, group: int, leaf: int) -> cython.pointer:
         if not (0 <= group < len(self.group_rows) and 0 <= leaf < self.leaf_count):
@@ -129,6 +142,7 @@ class Footer:
         rows = cython.declare(int64_t)
         cursor.failed |= bool(self.group_rows)
         count = _read_structs(cursor, "row groups")
+        self._group_edges.append(cursor.end - cursor.at)
         while len(self.group_rows) < count and not cursor.failed:
             rows, has_columns = -1, False
             key = next_key(cursor, 0)
@@ -143,6 +157,7 @@ class Footer:
                 key = next_key(cursor, key)
             cursor.failed |= rows < 0 or not has_columns
             self.group_rows.append(rows)
+            self._group_edges.append(cursor.end - cursor.at)
         return 0
 
     def _read_columns(self, cursor: cython.pointer, group_count: int) -> int:

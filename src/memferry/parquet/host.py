@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from memferry.errors import FormatError
 from memferry.parquet.claims import check_column, check_rows
 from memferry.parquet.dataset import Dataset, Selection
-from memferry.parquet.file import ParquetFile, RowGroup
-from memferry.parquet.layout import READER_OPTIONS, UNVIEWED
+from memferry.parquet.file import RowGroup
+from memferry.parquet.layout import UNVIEWED
 from memferry.parquet.narrowing import in_chunks_of
+from memferry.parquet.readers import Readers
 from memferry.parquet.workers import under_way
 from memferry.sizes import KiB, MiB
 
@@ -53,7 +53,6 @@ def decoding_on_host(
     dataset: Dataset, selection: Selection, fields: list[Any]
 ) -> Iterator[Iterator[dict[str, Any]]]:
     """Start decoding, and give a few whole columns at a time."""
-    metadata: dict[ParquetFile, Any] = {}
     groups = selection.groups
     sizes = [_work_bytes(groups[0], field.name) if groups else 0 for field in fields]
     batch_bytes = _REMOTE_BATCH_BYTES if dataset.is_remote else _LOCAL_BATCH_BYTES
@@ -62,7 +61,8 @@ def decoding_on_host(
     bundles = list(map(pa.schema, _bundles(fields, sizes, batch_bytes)))
     by_bundle = [_batches(selection, bundle, dataset.is_remote) for bundle in bundles]
     batches = list(chain(*by_bundle))
-    decode, are_light = partial(_decode, dataset, metadata=metadata), all(batch.is_light for batch in batches)
+    decode = partial(_decode, dataset, readers=Readers(groups))
+    are_light = all(batch.is_light for batch in batches)
     with under_way(decode, batches, remote=dataset.is_remote, light=are_light) as decoded:
         yield (
             _joined(bundle, list(islice(decoded, len(own))))
@@ -109,10 +109,10 @@ def _joined(schema: Any, tables: list[Any]) -> dict[str, Any]:
     return dict(zip(schema.names, columns, strict=True))
 
 
-def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -> Any:
+def _decode(dataset: Dataset, batch: _Batch, readers: Readers) -> Any:
     """A table, handled as a whole: Python would take longer for each small column than decoding does."""
     schema = batch.schema
-    table = pa.concat_tables([_table_of(dataset, group, schema, metadata) for group in batch.groups])
+    table = pa.concat_tables([_table_of(dataset, group, schema, readers) for group in batch.groups])
     if not batch.masks:
         return table
     mask = batch.masks[0] if len(batch.masks) == 1 else np.concatenate(batch.masks)
@@ -122,8 +122,8 @@ def _decode(dataset: Dataset, batch: _Batch, metadata: dict[ParquetFile, Any]) -
     return pa.Table.from_arrays([_keep(column, mask, kept) for column in table.columns], schema=schema)
 
 
-def _table_of(dataset: Dataset, group: RowGroup, schema: Any, metadata: dict[ParquetFile, Any]) -> Any:
-    table = _read(group, [name for name in schema.names if name in group.file.layout.columns], metadata)
+def _table_of(dataset: Dataset, group: RowGroup, schema: Any, readers: Readers) -> Any:
+    table = _read(group, [name for name in schema.names if name in group.file.layout.columns], readers)
     if table.schema.equals(schema):
         return table
     stored = dict(zip(table.column_names, table.columns, strict=True))
@@ -143,7 +143,7 @@ def _as_type(group: RowGroup, field: Any, column: Any) -> Any:
         return column.cast(field.type)
 
 
-def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -> Any:
+def _read(group: RowGroup, names: list[str], readers: Readers) -> Any:
     if not names:
         return pa.table({})
     file, leaves = group.file, list[int]()
@@ -153,19 +153,14 @@ def _read(group: RowGroup, names: list[str], metadata: dict[ParquetFile, Any]) -
     place = group.describe(names[0] if len(names) == 1 else None)
     try:
         with file.open_for_pyarrow() as source, file.blamed(place):
-            reader = pq.ParquetReader()
-            reader.open(
-                source, metadata=metadata.get(file), pre_buffer=file.filesystem is not None, **READER_OPTIONS
-            )
-            metadata[file] = reader.metadata
-            table = _read_leaves(reader, group.index, leaves)
+            table = _read_leaves(*readers.open(group, source), leaves)
             table.validate()  # that all columns have one length
         if table.num_rows != group.num_rows:
             raise FormatError(f"{place}: it has {table.num_rows:,} rows, not {group.num_rows:,}")
         return table
     except FormatError:
         for name in names if len(names) > 1 else ():  # to name the column
-            _read(group, [name], metadata)
+            _read(group, [name], readers)
         raise
 
 

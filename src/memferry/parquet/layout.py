@@ -77,13 +77,17 @@ class Layout:
         return [_leaf(self.stored.column(index)) for index in range(self.leaf_count)]
 
 
+def reader_of(footer: bytes) -> Any:
+    """pyarrow's, of a file that holds nothing else."""
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC), **READER_OPTIONS)
+    return reader
+
+
 @functools.lru_cache(maxsize=32)
 def layout_of(outline: bytes) -> Layout:
     """Files of one schema share a layout, so pyarrow is asked once for them all."""
-    reader = pq.ParquetReader()
-    reader.open(
-        pa.BufferReader(MAGIC + outline + len(outline).to_bytes(4, "little") + MAGIC), **READER_OPTIONS
-    )
+    reader = reader_of(outline)
     schema, stored = reader.schema_arrow, reader.metadata.schema
     columns, first = {}, 0
     for field in schema:
