@@ -319,7 +319,7 @@ def loader(bench):
 @operation
 def prefetch(bench):
     batches = [bench.data(TINY), bench.tree(), bench.data(SMALL)]
-    return Attempt(lambda: list(mf.prefetch(batches)), batches)
+    return Attempt(lambda: list(mf.prefetch(iter(batches))), batches)
 
 
 @operation

@@ -37,12 +37,18 @@ class Counter:
         self.state = dict(state)
 
 
-def test_structure_and_other_leaves_are_kept(device):
+@pytest.fixture(params=[list, iter])
+def source_of(request):
+    """The loop copies a list's small batches itself; an iterator's go through the thread."""
+    return request.param
+
+
+def test_structure_and_other_leaves_are_kept(device, source_of):
     words, objects = np.array(["a", "b"]), np.array([None, 1])
     batches = [
         {"pair": Pair(np.ones(3), "cat"), "tensor": torch.arange(2), "words": words, "objects": objects}
     ]
-    first, *rest = mf.prefetch([*batches, [1, 2], "text", None, np.arange(4)])
+    first, *rest = mf.prefetch(source_of([*batches, [1, 2], "text", None, np.arange(4)]))
     assert (type(first["pair"]), first["pair"].name, first["pair"].image.device) == (Pair, "cat", device)
     assert (first["tensor"].device.type, first["tensor"].tolist()) == (device.kind, [0, 1])
     assert first["words"] is words
@@ -52,20 +58,20 @@ def test_structure_and_other_leaves_are_kept(device):
 
 @pytest.mark.parametrize("framework", [None, "torch"])
 @pytest.mark.parametrize("dtype", [str, object, "datetime64[D]"])
-def test_arrays_that_are_not_numbers_stay_on_the_host_at_any_depth(device, dtype, framework):
+def test_arrays_that_are_not_numbers_stay_on_the_host_at_any_depth(device, dtype, framework, source_of):
     days = np.array(["2020-01-01"], dtype)
     source = UserDict(pair=Pair(np.ones(1), days), more=[{"days": days}])
-    (batch,) = mf.prefetch([source], framework=framework)
+    (batch,) = mf.prefetch(source_of([source]), framework=framework)
     assert (type(batch), type(batch["pair"])) == (UserDict, Pair)
     assert not isinstance(batch["pair"].image, np.ndarray)
     assert batch["pair"].name is batch["more"][0]["days"] is source["pair"].name is days
 
 
-def test_a_batch_that_contains_itself_is_refused(cpu):
+def test_a_batch_that_contains_itself_is_refused(cpu, source_of):
     batch = [np.ones(1)]
     batch += [batch, batch]
     with pytest.raises(RecursionError, match="contains itself"):
-        list(mf.prefetch([batch]))
+        list(mf.prefetch(source_of([batch])))
 
 
 def test_a_transform_cannot_end_the_pass_silently(cpu):
@@ -74,10 +80,12 @@ def test_a_transform_cannot_end_the_pass_silently(cpu):
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", "cupy"])
-def test_a_framework_and_a_transform(device, framework):
+def test_a_framework_and_a_transform(device, framework, source_of):
     if (framework, device.kind) == ("cupy", "cpu"):
         pytest.skip("needs a GPU")
-    batches = mf.prefetch([np.float32([1, 2])] * 3, framework=framework, transform=lambda array: array * 2)
+    batches = mf.prefetch(
+        source_of([np.float32([1, 2])] * 3), framework=framework, transform=lambda array: array * 2
+    )
     assert [array.tolist() for array in batches] == [[2, 4]] * 3
 
 
@@ -224,6 +232,38 @@ def test_a_new_pass_ends_the_last_and_warns_if_that_loses_batches(cpu):
     eventually(lambda: source.__length_hint__() == 6)
     with pytest.warns(UserWarning, match="2 batches were read ahead"):
         assert len(list(batches)) == 6
+    with pytest.raises(RuntimeError, match="ended by a newer one"):
+        next(first)
+
+
+def test_a_list_needs_no_thread_until_its_first_large_batch(device):
+    source = [{"x": np.full(size, size), "name": np.array(["a"])} for size in (1, 2, MiB, 3, MiB + 1, 4)]
+    prefetcher = mf.prefetch(source, transform=lambda batch: (batch["x"], batch["name"]))
+    for _ in range(2):
+        batches = iter(prefetcher)
+        received = list(islice(batches, 2))
+        assert not background_threads()
+        received.append(next(batches))
+        assert background_threads()
+        for (values, name), sent in zip([*received, *batches], source, strict=True):
+            assert np.array_equal(on_host(values), sent["x"])
+            assert name is sent["name"]
+    assert prefetcher.stats().batches == 12
+
+
+@pytest.mark.parametrize("make", [mf.pinned_empty, mf.zeros])
+def test_the_loop_leaves_copies_that_wait_for_its_stream_to_the_thread(device, make):
+    batches = iter(mf.prefetch([make(4, "uint8")] * 5))
+    next(batches)
+    assert background_threads()
+    batches.close()
+
+
+def test_a_new_pass_over_a_list_ends_the_last(cpu):
+    batches = mf.prefetch([np.ones(1)] * 3)
+    first = iter(batches)
+    next(first)
+    assert len(list(batches)) == 3
     with pytest.raises(RuntimeError, match="ended by a newer one"):
         next(first)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from memferry.backends.device import Device, Event
+from memferry.backends.device import Device, Event, Stream
 from memferry.loader.waits import StageClock, Tally
 
 TRAINING = "training"  # the stage in which the thread waits for the device to finish with earlier batches
@@ -64,13 +64,14 @@ class ReadAhead:
         elif (passed := self._rooms.get()) is not None:
             passed.synchronize()
 
-    def items(self, mark: Callable[[], Event | None]) -> Generator[Any, None, None]:
-        """`mark` gives an event behind the loop's work so far. Closing the generator stops the thread."""
+    def items(self, loop_stream: Callable[[Device], Stream]) -> Generator[Any, None, None]:
+        """`loop_stream` gives the stream of the loop's work. Closing the generator stops the thread."""
         _running.add(self)
         try:
             self._thread.start()
             while (held := [self._take()])[0] is not _END:
-                self._rooms.put(mark())
+                # The CPU itself uses a CPU device's batches, so there the loop is never ahead of its device.
+                self._rooms.put(None if self._device.kind == "cpu" else loop_stream(self._device).record())
                 yield held.pop()
         finally:
             self.stop(PATIENCE_S)

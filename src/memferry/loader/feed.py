@@ -8,7 +8,7 @@ from typing import Any
 
 from memferry.arrays.dtypes import DType
 from memferry.backends import discovery
-from memferry.backends.device import Device, Event
+from memferry.backends.device import Device
 from memferry.errors import report_slow_path
 from memferry.loader import for_jax
 from memferry.loader.ahead import ReadAhead
@@ -41,10 +41,6 @@ class Feed:
         maker = Maker(self.framework, device.companion("loader"), usual_sizes)
         current_stream = maker.framework.current_stream
 
-        def mark() -> Event | None:
-            # The CPU itself uses a CPU device's batches, so there the loop is never ahead of its device.
-            return None if device.kind == "cpu" else current_stream(device).record()
-
         def produce(ahead: ReadAhead) -> Generator[Any, None, None]:
             try:
                 yield from self._slabs(maker, epoch, first, ahead)
@@ -54,7 +50,7 @@ class Feed:
         ahead = ReadAhead(produce, device, 1, tally)
         slabs: deque[Slab] = deque()
         try:
-            with closing(ahead.items(mark)) as windows:
+            with closing(ahead.items(current_stream)) as windows:
                 for slabs in windows:
                     while slabs:
                         slab, consumer = slabs.popleft(), current_stream(device)

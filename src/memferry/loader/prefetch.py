@@ -6,19 +6,22 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from memferry.backends.device import Device, Event
+from memferry.backends.device import Device
 from memferry.loader.ahead import TRAINING, ReadAhead
 from memferry.loader.checks import check_transform, whole_number
-from memferry.loader.frameworks import framework_named, has_device_array, with_leaves_changed
+from memferry.loader.frameworks import framework_named, is_quick_to_upload, with_leaves_changed
 from memferry.loader.ranks import find_device
 from memferry.loader.waits import FeedStats, Tally
-from memferry.transfer.api import to_device
+from memferry.transfer.api import land, to_device
 
 _FORWARDED = ("sampler", "batch_sampler", "dataset", "batch_size")
+# What gives a batch, whether any of its arrays were set aside, and the source's state after it.
+Item = tuple[Callable[[], Any], bool, Any]
 
 
 def prefetch(
@@ -86,7 +89,7 @@ class Prefetcher:
             )
         ahead = ReadAhead(run.copies, self.device, self._depth, self._tally)
         self._last = run, ahead
-        with closing(ahead.items(run.mark)) as items:
+        with closing(run.items(ahead)) as items:
             for item in items:
                 held = [self._deliver(run, *item)]
                 del item
@@ -103,8 +106,8 @@ class Prefetcher:
             self._end_pass()
         return holder.set_epoch(*arguments, **options)
 
-    def _deliver(self, run: "_Pass", transfer: Any, has_asides: bool, state: Any) -> Any:
-        _, batch = transfer.result()  # which hands the arrays to this thread's stream
+    def _deliver(self, run: "_Pass", take: Callable[[], Any], has_asides: bool, state: Any) -> Any:
+        _, batch = take()  # which hands the arrays to this thread's stream
         if has_asides:
             batch = with_leaves_changed(batch, _taken_back)
         if self._transform is not None:
@@ -142,22 +145,36 @@ class _Pass:
         self._stateful = source if is_stateful else None
         self._device, self._framework = device, framework
         self.is_one_shot = self._batches[0] is source
+        self._is_at_hand = type(source) in (list, tuple)
         self.fetched = self.delivered = 0
         self.state = self._snapshot()
         torch = sys.modules.get("torch")
         has_torch = device.kind == "cuda" and torch is not None and torch.cuda.is_available()
         self._streams = framework_named(framework or ("torch" if has_torch else None))
         self._loop_stream = self._streams.current_stream(device)
+        self._own_stream = device.companion("prefetch")
         self._on_own_stream = None
         # On the loop's stream, a copy from a pinned tensor would queue behind the steps that should hide it.
         if has_torch:
-            (own := device.companion("prefetch")).wait(self._loop_stream)
-            self._on_own_stream = framework_named("torch").allocating_on(own)
+            self._own_stream.wait(self._loop_stream)
+            self._on_own_stream = framework_named("torch").allocating_on(self._own_stream)
 
-    def mark(self) -> Event | None:
-        return None if self._device.kind == "cpu" else self._streams.current_stream(self._device).record()
+    def items(self, ahead: ReadAhead) -> Generator[Item, None, None]:
+        """A list of small batches leaves a thread nothing to hide, so it starts at the first other one."""
+        if self._is_at_hand:
+            upload = partial(to_device, device=self._device, framework=self._framework)
+            for batch in self._batches[0]:
+                tree, has_asides = _movable(batch)
+                if ahead.is_stopped or not is_quick_to_upload(tree, self._device):
+                    self._batches[0] = chain([batch], self._batches[0])
+                    break
+                self.fetched += 1
+                yield partial(upload, tree), has_asides, None
+            else:
+                return
+        yield from ahead.items(self._streams.current_stream)
 
-    def copies(self, ahead: ReadAhead) -> Generator[tuple[Any, bool, Any], None, None]:
+    def copies(self, ahead: ReadAhead) -> Generator[Item, None, None]:
         batches = self._batches.pop()  # so that the source lets go of its workers when this thread ends
         with self._on_own_stream or nullcontext():
             while True:
@@ -172,14 +189,12 @@ class _Pass:
                 ahead.enter("copy")
                 yield *self._copied(fetched.pop()), state
 
-    def _copied(self, batch: Any) -> tuple[Any, bool]:
-        """A finished transfer, as the source may reuse its arrays, and whether any were set aside."""
-        tree = [None, with_leaves_changed(batch, _set_aside)]  # in a list, even a number is a tree
-        # The loop's stream may still be writing a device array.
-        after = self._loop_stream if self._device.kind == "cuda" and has_device_array(tree) else None
-        transfer = to_device(tree, self._device, stream=after, framework=self._framework, wait=False)
-        transfer.result()
-        return transfer, tree[1] is not batch
+    def _copied(self, batch: Any) -> tuple[Callable[[], Any], bool]:
+        """The copy is over on return, as the source may reuse its arrays."""
+        tree, has_asides = _movable(batch)
+        transfer = land(tree, self._framework, self._own_stream, self._loop_stream)
+        transfer.result()  # JAX's arrays are made by the first caller
+        return transfer.result, has_asides
 
     def _snapshot(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
@@ -190,6 +205,12 @@ class _Aside:
 
     def __init__(self, array: Any) -> None:
         self.array = array
+
+
+def _movable(batch: Any) -> tuple[list[Any], bool]:
+    """A tree for the batch, and whether any arrays were set aside. In a list, even a number is a tree."""
+    kept = with_leaves_changed(batch, _set_aside)
+    return [None, kept], kept is not batch
 
 
 def _set_aside(leaf: Any) -> Any:
