@@ -3,13 +3,14 @@
 import gc
 import importlib.metadata
 import importlib.util
+import pickle
 import threading
 from functools import partial
 
 import numpy as np
 import pytest
 from sharing_support import isolated
-from support import GiB, MiB, eventually
+from support import GiB, MiB, eventually, run_python
 
 import memferry as mf
 from memferry.backends.discovery import cuda_survey
@@ -326,6 +327,33 @@ def test_numba_draws_on_the_pool():
     assert tail.copy_to_host().tolist() == [MiB - 2, MiB - 1]
     del tail
     assert held_by("numba").used_bytes == 0
+
+
+@needs_numba
+@on_the_gpu
+def test_numba_has_no_ipc_handle_on_the_drivers_pool():
+    mf.share()
+    from numba import cuda
+
+    with pytest.raises(mf.DeviceError, match="no IPC handle"):
+        cuda.to_device(np.arange(5)).get_ipc_handle()
+
+
+@needs_numba
+@on_the_gpu
+def test_another_process_opens_a_numba_array_in_the_middle_of_a_slab():
+    mf.share(mf.Pool(mf.DeviceMemory()))
+    from numba import cuda
+
+    arrays = [cuda.to_device(np.arange(3) + start) for start in (0, 10, 20)]
+    code = f"""
+        import pickle
+        from numba import cuda
+        cuda.current_context()
+        with pickle.loads({pickle.dumps(arrays[1].get_ipc_handle())!r}) as array:
+            print(array.copy_to_host().tolist())
+    """
+    assert "[10, 11, 12]" in run_python(code)
 
 
 @needs_numba
