@@ -50,7 +50,6 @@ cdef class Cargo:
     cdef bint _extends_last_span(self, View previous, View near, Region* region) except -1
     cdef size_t _segment_at(self, size_t offset) noexcept nogil
     cdef void move(self, size_t start, size_t nbytes, char* staged, bint past_cache) noexcept nogil
-    cdef void start_writeback(self, size_t offset) noexcept nogil
     cdef int report(self, size_t moved_bytes) except -1
     cdef int check_files(self) except -1
     cdef void touch(self, size_t offset) noexcept nogil
@@ -60,3 +59,4 @@ cdef class Cargo:
 
 
 cdef Cargo new_cargo(Device device, Direction direction, bint staged, Backend peer)
+cdef void _start_writeback(int descriptor, size_t low, size_t high) noexcept nogil

@@ -26,6 +26,13 @@ from memferry.transfer.extents import Extents
 from memferry.transfer.open_file import OpenFile
 
 LONGEST_READ_GAP_BYTES = cython.declare(cython.size_t, 4096)
+WRITEBACK_BYTES = cython.declare(cython.size_t, 4 << 20)
+
+
+def _start_writeback(descriptor: int, low: int, high: int) -> None:
+    """At every few MiB of the stream, put the disk to work on the file, ahead of the final flush."""
+    if low // WRITEBACK_BYTES != high // WRITEBACK_BYTES:
+        sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE)
 
 
 def new_cargo(device: Device | None, direction: Direction, staged: bool, peer: Backend | None) -> "Cargo":
@@ -195,11 +202,9 @@ class Cargo:
                 if failure:
                     record = cython.cast(uint64_t, segment.descriptor) << 32 | cython.cast(uint32_t, failure)
                     native.exchange64(cython.address(self._file_failure), 0, record)
+                elif segment.descriptor >= 0 and segment.direct < 0 and self.direction == DOWN:
+                    _start_writeback(segment.descriptor, low, high)
             segment += 1
-
-    def start_writeback(self, offset: int) -> None:
-        """Put the disk to work on the file at this point of the stream, ahead of the final flush."""
-        sync_file_range(self._segments[self._segment_at(offset)].descriptor, 0, 0, SYNC_FILE_RANGE_WRITE)
 
     def report(self, moved_bytes: int) -> int:
         if self.progress is not None and moved_bytes:

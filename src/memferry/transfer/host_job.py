@@ -4,7 +4,7 @@ import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.memferry.system import native
 from cython.cimports.memferry.system.threads import PATIENCE_NS, now_ns
-from cython.cimports.memferry.transfer.cargo import DOWN, UP
+from cython.cimports.memferry.transfer.cargo import UP
 
 from memferry.system.lanes import Task, size_lanes
 from memferry.transfer.cargo import Cargo
@@ -23,8 +23,6 @@ class HostJob(Task):
     def run_piece(self, piece: int) -> None:
         start = piece * PIECE_BYTES
         self.cargo.move(start, min(PIECE_BYTES, self.cargo.nbytes - start), cython.NULL, False)
-        if self.cargo.direction == DOWN and self.cargo.nbytes > PIECE_BYTES:
-            self.cargo.start_writeback(start)
 
     def _work_a_while(self) -> bool:
         """True once no piece is left."""

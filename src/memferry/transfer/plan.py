@@ -289,7 +289,7 @@ class Plan:
 
     def _start(self, route: Route) -> int:
         cargo = route.cargo
-        if route.finishes_on_cpu():
+        if route.finishes_on_cpu(self._blocking):
             return 0
         named = self.named_stream(cargo.device)
         leaves_early = self._blocking and self.may_leave_early and cargo.direction == UP and cargo.staged

@@ -26,7 +26,7 @@ cdef class Route:
     cdef bint host_waits
 
     cdef Stream _own_stream(self, Stream named, bint blocking)
-    cdef bint finishes_on_cpu(self) except -1
+    cdef bint finishes_on_cpu(self, bint blocking) except -1
     cdef bint put(self, Stream named) except -1
     cdef Job make_job(self, Stream named, bint blocking)
 

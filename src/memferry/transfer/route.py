@@ -4,7 +4,7 @@ from functools import cache
 
 import cython
 from cython.cimports.memferry.backends.base import PUT_BYTES
-from cython.cimports.memferry.transfer.cargo import ACROSS
+from cython.cimports.memferry.transfer.cargo import ACROSS, DOWN
 from cython.cimports.memferry.transfer.conductor import jobs_writing
 from cython.cimports.memferry.transfer.host_job import run_on_host
 from cython.cimports.memferry.transfer.job import FINISHED, SOLO_BYTES, new_job
@@ -111,11 +111,15 @@ class Route:
             return named
         return self.before.streams[0] if brief else None
 
-    def finishes_on_cpu(self) -> bool:
+    def finishes_on_cpu(self, blocking: bool) -> bool:
         """A CPU device's arrays need no ring if nothing else still uses them, and small ones no job."""
         if self.cargo.device.started().host_visible and not stages_on_cpu() and self.before.is_over():
             self.cargo.move_in_place()
-        if not self.cargo.in_place or self.cargo.nbytes > SOLO_BYTES:
+        if not self.cargo.in_place:
+            return False
+        # Lanes would only take turns at the file's lock.
+        is_save = self.cargo.direction == DOWN and cython.cast(View, self.cargo.pairs[0][1]).file is not None
+        if self.cargo.nbytes > SOLO_BYTES and not (is_save and blocking):
             return False
         run_on_host(self.cargo)
         return True
