@@ -72,6 +72,7 @@ def test_a_wide_file_is_opened_no_more_often_than_a_narrow_one(cpu, tmp_path, mo
     assert_linear(columns_opened, 64)
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="the kernel does not count reads")
 def test_a_loader_does_not_read_the_whole_footer_for_each_window(cpu, tmp_path):
     def bytes_read_so_far():
         with open("/proc/self/io") as counts:

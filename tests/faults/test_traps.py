@@ -89,8 +89,9 @@ def hungry_nvcomp(kernels, monkeypatch):
     def decompress(arrays, count, scratch, nbytes, stream):
         stream.synchronize()
         scratch_sizes.append(nbytes)
-        ctypes.memset(scratch, 0xFF, nbytes)
         *blocks, _, sizes = [(ctypes.c_int64 * count).from_address(address) for address in arrays]
+        assert nbytes >= 3 * sum(blocks[3])
+        ctypes.memset(scratch, 0xFF, nbytes)
         for index, (source, source_bytes, target, target_bytes) in enumerate(zip(*blocks, strict=True)):
             data = pa.decompress(ctypes.string_at(source, source_bytes), target_bytes, "zstd", asbytes=True)
             ctypes.memmove(target, data, target_bytes)
@@ -111,6 +112,9 @@ def test_nvcomps_scratch_memory_counts_against_the_setting(hungry_nvcomp, tmp_pa
         table = read_like_pyarrow(path, "gpu", trusted=True)
     assert len(hungry_nvcomp) > 1
     assert counted.stats().peak_bytes <= table.nbytes + 65 * KiB
+    mf.configure(parquet_scratch=24 * KiB)  # enough for a page, but not for its scratch memory too
+    assert "parquet_scratch" in read_like_pyarrow(path, "host", trusted=True).host_reasons["a"]
+    read_like_pyarrow(path, "gpu")
 
 
 def test_a_failure_of_nvcomp_leaves_nothing_behind(hungry_nvcomp, kernels, tmp_path):
