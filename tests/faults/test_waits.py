@@ -65,11 +65,15 @@ def test_ctrl_c_ends_the_wait_for_device_memory(cpu):
     pool.audit()
 
 
-def test_ctrl_c_is_not_lost_within_numpy(cpu):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_what_a_handler_raises_is_not_lost_within_numpy(cpu, error):
+    def handle():
+        raise error
+
     pool = capped("pool", mf.PinnedMemory(cpu))
     with paused(cpu.stream()), mf.numpy_allocator(pool):
         park(pool)
-        with pytest.raises(KeyboardInterrupt), signalled_soon():
+        with pytest.raises(error), signalled_soon(handle):
             np.ones(MiB, np.uint8)
 
 

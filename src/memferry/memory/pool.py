@@ -346,7 +346,7 @@ class Pool(Resource):
         try:
             PyErr_CheckSignals()
         except BaseException as error:
-            hooks.keep(error)
+            hooks.keep_interruption(error)
             return RAISED
         return OK
 

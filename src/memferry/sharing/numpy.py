@@ -28,6 +28,7 @@ from cython.cimports.memferry.system.pages import HUGE_PAGE_BYTES
 from cython.cimports.posix.mman import MADV_DONTNEED, madvise
 
 from memferry.errors import OutOfMemory, report_slow_path
+from memferry.memory.hooks import is_interruption
 from memferry.memory.registry import get_resource
 from memferry.memory.resource import Resource, require_resource
 from memferry.memory.sources import HostMemory
@@ -124,9 +125,9 @@ def _take_after_reclaiming(resource: Resource, block: cython.pointer, status: in
         if resource.memory_kind == PINNED:
             report_slow_path("pinned memory is used up, so NumPy gets pageable memory", warn=True)
         return False
-    except (KeyboardInterrupt, SystemExit) as error:
-        # NumPy would lose it, so the interpreter raises it as soon as it runs again.
-        if Py_AddPendingCall(_raise, cython.cast(cython.p_void, error)):
+    except BaseException as error:
+        # NumPy would lose an interruption, so the interpreter raises it as soon as it runs again.
+        if not is_interruption(error) or Py_AddPendingCall(_raise, cython.cast(cython.p_void, error)):
             raise
         native.keep_object(cython.cast(cython.p_void, error))
         return False
