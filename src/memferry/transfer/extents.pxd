@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uintptr_t
 
 from memferry.arrays.view cimport View
 
@@ -7,6 +8,8 @@ from memferry.arrays.view cimport View
 cdef class Extents:
     cdef list _lows
     cdef list _reaches
+    cdef uintptr_t _low
+    cdef uintptr_t _high
 
     cdef bint overlap(self, View view) except -1
 

@@ -18,6 +18,8 @@ def extents_of(views: list[View]) -> "Extents":
     extents = cython.declare(Extents, Extents.__new__(Extents))
     extents._lows = [low for low, _ in bounds]
     extents._reaches = list(accumulate([high for _, high in bounds], max))
+    if bounds:
+        extents._low, extents._high = extents._lows[0], extents._reaches[-1]
     return extents
 
 
@@ -26,7 +28,11 @@ def extents_of(views: list[View]) -> "Extents":
 class Extents:
     _lows: list[int]
     _reaches: list[int]  # the highest end of the arrays up to each one
+    # Around them all. Every job in flight is asked about each new array, and most lie elsewhere.
+    _low: int
+    _high: int
 
     def overlap(self, view: View) -> bool:
-        before = bisect_left(self._lows, view.high)
-        return before > 0 and self._reaches[before - 1] > view.low
+        if view.high <= self._low or self._high <= view.low:
+            return False
+        return self._reaches[bisect_left(self._lows, view.high) - 1] > view.low
