@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import memferry as mf
 from memferry.loader import ahead
+from memferry.testing import paused
 
 Pair = namedtuple("Pair", "image name")
 
@@ -257,6 +258,14 @@ def test_the_loop_leaves_copies_that_wait_for_its_stream_to_the_thread(device, m
     next(batches)
     assert background_threads()
     batches.close()
+
+
+@pytest.mark.parametrize("framework", [None, "numpy", "torch"])
+def test_the_loop_is_not_held_up_by_a_busy_stream(cpu, framework, source_of):
+    sent = [np.arange(size) for size in (4, 10_000)]
+    with paused(cpu.default_stream):
+        received = list(mf.prefetch(source_of(sent), framework=framework))
+    assert all(map(np.array_equal, map(on_host, received), sent))
 
 
 def test_a_new_pass_over_a_list_ends_the_last(cpu):

@@ -208,6 +208,19 @@ def test_a_transfer_that_is_over_at_once_takes_a_stream_of_its_own_device(cpu, n
     assert_same(mf.copy(~noise(nbytes), array).wait(stream), noise(nbytes))
 
 
+def test_a_transfer_that_is_over_at_once_refuses_what_is_no_stream(cpu):
+    mf.configure(cpu_staging=False)
+    with pytest.raises(TypeError, match="a stream is"):
+        mf.copy(mf.empty(100, np.uint8), noise(100)).wait(5.0)
+
+
+@pytest.mark.parametrize("nbytes", [100, MiB])
+def test_a_download_with_gaps_takes_a_stream_of_its_own_device(cpu, nbytes):
+    stream = ForeignStream(own := mf.device("cpu:1").stream())
+    array, out = mf.to_device(noise(nbytes), own.device), np.zeros(nbytes // 2, np.uint8)
+    assert_same(mf.to_host(array[::2], out=out, stream=stream), noise(nbytes)[::2])
+
+
 def test_a_small_upload_is_queued_on_a_foreign_stream_itself(cpu):
     stream = cpu.stream()
     with mf.using(mf.DeviceMemory()), paused(cpu.companion(("stand-in", stream.id))):

@@ -98,7 +98,7 @@ def _create(shape: Any, dtype: Any, device: Any, framework: Any, stream: Any, cl
             view = maker.allocate(sizes, strides, dtype, home)
     if is_read_by_cpu(maker, consumer):
         home.synchronize()
-        if cleared:
+        if cleared and view.nbytes:
             with cython.nogil:
                 memset(cython.cast(cython.p_void, view.address), 0, view.nbytes)
     else:

@@ -162,15 +162,17 @@ class Device:
             if cython.cast(Stream, stream).device is not self:
                 raise DeviceError(f"the stream belongs to {stream.device}, not to {self}")
             return stream
-        if hasattr(stream, "__cuda_stream__"):
-            handle = stream.__cuda_stream__()[1]
-        elif hasattr(stream, "cuda_stream"):
-            handle = stream.cuda_stream
-        else:
-            raise TypeError(
-                f"a stream is memferry's, PyTorch's, CuPy's or has __cuda_stream__, not {stream!r}"
-            )
+        handle = foreign_handle(stream)
         return self.borrow(handle, stream, _outlives_calls(stream, handle))
+
+
+def foreign_handle(stream: Any) -> Any:
+    """Raises unless it is another library's stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        return stream.__cuda_stream__()[1]
+    if hasattr(stream, "cuda_stream"):
+        return stream.cuda_stream
+    raise TypeError(f"a stream is memferry's, PyTorch's, CuPy's or has __cuda_stream__, not {stream!r}")
 
 
 def backend_of(device: Device) -> Any:

@@ -92,9 +92,12 @@ def allocate_results(
             consumer.refuse_capture()
         # Memory from the consumer's own stream could be filled only after what that stream holds now.
         in_line = (
-            total_bytes <= SMALL_BYTES and (wait or named is not None) and maker.can_allocate_on(consumer)
+            total_bytes <= SMALL_BYTES
+            and (wait or named is not None)
+            and maker.can_allocate_on(consumer)
+            and not is_read_by_cpu(maker, consumer)
         )
-        if plan is not None and (not in_line or is_read_by_cpu(maker, consumer)):
+        if plan is not None and not in_line:
             plan.may_leave_early = False
         # While that stream is idle its memory is as good, and PyTorch then has no second stream to track.
         if not in_line and wait and maker.can_allocate_on(consumer):

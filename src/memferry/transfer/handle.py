@@ -13,7 +13,7 @@ from cython.cimports.memferry.transfer.job import FINISHED
 
 from memferry.arrays.frameworks.base import Framework
 from memferry.arrays.view import View
-from memferry.backends.device import Stream
+from memferry.backends.device import Stream, foreign_handle
 from memferry.errors import Error
 from memferry.transfer.job import Job
 
@@ -83,6 +83,8 @@ class Transfer:
             consumer = cython.cast(Job, self._jobs[0]).cargo.device.as_stream(stream)
         elif stream is not None and self._made and cython.cast(View, self._made[0]).device is not None:
             consumer = cython.cast(View, self._made[0]).device.as_stream(stream)
+        elif stream is not None:
+            foreign_handle(stream)  # nothing is left to wait for, but a wrong argument is still wrong
         if consumer is not None:
             consumer.refuse_capture()
         # JAX takes a host array as it is now.

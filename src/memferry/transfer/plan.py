@@ -93,6 +93,7 @@ class Plan:
         if dst.device is not None and not dst.dense:
             return self._add_scattered(dst, src)
         if src.device is not None and dst.device is None and not src.dense:
+            self.named_stream(src.device)  # once the source is on the host, nothing says whose it is
             is_brief = self._blocking and src.high - src.low <= WHOLE_EXTENT_BYTES
             src = self._on_host(src) if is_brief else self.rearranged(src, src.dense_strides())
         elif src.device is not None and dst.device is not None:
