@@ -48,6 +48,7 @@ $(VENV)/.built: $(SOURCES) | $(BIN)/python
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
+# Installing compiles the modules too.
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --no-build-isolation --editable ".[$*]"
-	touch $@
+	touch $@ $(VENV)/.built

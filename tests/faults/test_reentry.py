@@ -67,7 +67,7 @@ def test_a_collection_at_every_step(device, tmp_path, name):
     thresholds = gc.get_threshold()
     Litter(bench.pools[0], finalised)
     try:
-        gc.set_threshold(1)  # Python 3.11 also collects within compiled code
+        gc.set_threshold(1)
         sys.setprofile(collect)
         result = attempt.call()
     finally:

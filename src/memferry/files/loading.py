@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from memferry.arrays.view import View
 from memferry.backends import discovery
@@ -15,15 +15,13 @@ from memferry.files.nodes import name_at
 from memferry.files.progress import ProgressOption, reporting
 from memferry.files.sources import LocalFile, RemoteFile, Source
 
-Result = TypeVar("Result")
-
 
 def home_for(device: Any, framework: str | None) -> Device | None:
     """The device for new arrays. With none named, NumPy's go to the host, as they could be on no GPU."""
     return None if device is None and framework == "numpy" else discovery.device(device)
 
 
-def reading(
+def reading[Result](
     name: str,
     files: list[Source],
     sources: list[View],

@@ -24,12 +24,8 @@ def read_catalog(file: Source) -> Catalog:
         raise FormatError(f"{file.name} is in version {major}.{minor} of the .npy format, which is unknown")
     width, encoding = VERSIONS[major, minor]
     header_bytes = int.from_bytes(file.read(numpy_format.MAGIC_LEN, width, "the header"), "little")
-    if header_bytes > LONGEST_HEADER_BYTES:
-        raise FormatError(
-            f"{file.name} has a header of {header_bytes:,} bytes; the limit is {LONGEST_HEADER_BYTES:,}"
-        )
     start = numpy_format.MAGIC_LEN + width
-    header = file.read(start, header_bytes, "the header")
+    header = file.read_header(start, header_bytes, LONGEST_HEADER_BYTES)
     try:
         # A record's dtype is not shared, as its names can be changed in place.
         parse = _parse if header_bytes > KiB or b"[" in header else _parse_or_recall

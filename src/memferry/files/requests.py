@@ -2,23 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from memferry.sizes import MiB
-
-Part = TypeVar("Part")
 
 REQUEST_BYTES = 8 * MiB
 
 
 @dataclass
-class Request(Generic[Part]):
+class Request[Part]:
     start: int
     end: int
     parts: list[Part]
 
 
-def joined(spans: Iterable[tuple[int, int, Part]], gap_bytes: int) -> Iterator[Request[Part]]:
+def joined[Part](spans: Iterable[tuple[int, int, Part]], gap_bytes: int) -> Iterator[Request[Part]]:
     """`spans` has each part's start and end, in order. A part is never cut, however large it is."""
     request: Request[Part] | None = None
     for start, end, part in spans:

@@ -65,11 +65,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 def read_catalog(file: Source) -> Catalog:
     header_bytes = int.from_bytes(file.read(0, LENGTH_BYTES, "the header"), "little")
-    if header_bytes > LONGEST_HEADER_BYTES:
-        raise FormatError(
-            f"{file.name} has a header of {header_bytes:,} bytes; the limit is {LONGEST_HEADER_BYTES:,}"
-        )
-    text = file.read(LENGTH_BYTES, header_bytes, "the header")
+    text = file.read_header(LENGTH_BYTES, header_bytes, LONGEST_HEADER_BYTES)
     with paused_for(header_bytes // SHORTEST_ENTRY_BYTES):
         metadata, arrays = _scan(file, text) or _parse(file, text)
     metadata = {} if metadata is None else metadata

@@ -47,6 +47,11 @@ class Source(ABC):
             raise FormatError(f"{self.name} ends before {what}: it was cut short or changed")
         return data
 
+    def read_header(self, offset: int, nbytes: int, limit: int) -> bytes:
+        if nbytes > limit:
+            raise FormatError(f"{self.name} has a header of {nbytes:,} bytes; the limit is {limit:,}")
+        return self.read(offset, nbytes, "the header")
+
     def check_unchanged(self) -> None:
         """Raise if the file was written since it was opened: what was read could be part old, part new."""
         if self._has_changed():

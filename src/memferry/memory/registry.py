@@ -70,7 +70,7 @@ def set_resource(resource: Resource) -> Resource:
 
 
 @contextmanager
-def using(resource: AnyResource) -> Iterator[AnyResource]:
+def using(resource: AnyResource) -> Iterator[AnyResource]:  # noqa: UP047 (Cython lacks the syntax)
     """Put a resource in force within a `with` block, for this thread or asyncio task alone."""
     token = _overrides.set({**(_overrides.get() or {}), _place_of(resource): resource})
     try:

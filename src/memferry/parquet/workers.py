@@ -10,13 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 from memferry.system.crews import Crew, Task
 from memferry.system.limits import cpu_share
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 REMOTE_REQUESTS = 32
 _NAME = "memferry-parquet"
@@ -38,7 +34,7 @@ def dismiss() -> None:
 
 
 @contextmanager
-def under_way(
+def under_way[Item, Result](
     work: Callable[[Item], Result], items: Sequence[Item], *, remote: bool, light: bool = False
 ) -> Iterator[Iterator[Result]]:
     """Start the work, and give its results in order. What has not started when the block ends is dropped.
@@ -62,7 +58,7 @@ def under_way(
             task.cancel()
 
 
-def in_parallel(
+def in_parallel[Item, Result](
     work: Callable[[Item], Result], items: Sequence[Item], *, remote: bool, light: bool = False
 ) -> list[Result]:
     with under_way(work, items, remote=remote, light=light) as results:

@@ -11,15 +11,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Generic, TypeVar
-
-Result = TypeVar("Result")
 
 _crews: "weakref.WeakValueDictionary[int, Crew]" = weakref.WeakValueDictionary()
 _is_exiting = False
 
 
-class Task(Generic[Result]):
+class Task[Result]:
     def __init__(self, call: Callable[[], Result]) -> None:
         self._call: Callable[[], Result] | None = call
         self._results: list[Result] = []
@@ -61,7 +58,7 @@ class Crew:
         self._is_dismissed = False
         _crews[id(self)] = self
 
-    def start(self, call: Callable[[], Result]) -> Task[Result]:
+    def start[Result](self, call: Callable[[], Result]) -> Task[Result]:
         task = Task(call)
         with self._lock:
             if self._is_dismissed or _is_exiting:

@@ -28,11 +28,16 @@ cdef extern from "<unistd.h>" nogil:
     int getpagesize()
 
 cdef extern from "Python.h" nogil:
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+    #endif
+    """
     bint Py_IsInitialized()
     void* PyEval_SaveThread()
     void PyEval_RestoreThread(void*)
     void* PyGILState_GetThisThreadState()
-    void* _PyThreadState_UncheckedGet()
+    void* PyThreadState_GetUnchecked()
     # The caller holds the GIL.
     void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
     void PyErr_Restore(PyObject*, PyObject*, PyObject*)

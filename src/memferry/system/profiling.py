@@ -4,12 +4,10 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any, cast
 
 
-def profiled(function: Function) -> Function:
+def profiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Under a profiler and with the `nvtx` extra, each call is a range. Otherwise this costs nothing."""
     # A profiler names its library here as it starts the program. NVTX itself looks only once.
     if not os.environ.get("NVTX_INJECTION64_PATH") or not importlib.util.find_spec("nvtx"):

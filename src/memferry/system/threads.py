@@ -40,7 +40,7 @@ def doze(idle_since_ns: int) -> None:
 
 def holds_gil() -> bool:
     state = native.PyGILState_GetThisThreadState()
-    return state != cython.NULL and state == native._PyThreadState_UncheckedGet()
+    return state != cython.NULL and state == native.PyThreadState_GetUnchecked()
 
 
 def release_gil() -> cython.p_void:

@@ -12,7 +12,7 @@ import memferry as mf
 from memferry.cli.bench.loader import steps
 from memferry.cli.bench.loader.peers import TunedLoader, plain_batches, stacked
 from memferry.cli.bench.loader.table import COLUMNS, ClickLog
-from memferry.cli.bench.measure import Case, Contender, Row, gpu_cupy, installed, race, require_torch
+from memferry.cli.bench.measure import Case, Contender, Row, gpu_cupy, jax_on, race, require_torch
 from memferry.cli.bench.tables import SPARSE
 from memferry.sizes import KiB
 
@@ -62,7 +62,7 @@ def _frameworks(log: ClickLog, batch_size: int) -> dict[str, Any]:
         loaders[", CuPy"] = log.loader(batch_size, framework="cupy")
     if log.device.kind == "cpu":
         loaders[", NumPy"] = log.loader(batch_size, framework="numpy")
-    if (jax := installed("jax")) and (jax.default_backend() == "gpu") == (log.device.kind == "cuda"):
+    if jax_on(log.device):
         narrow = COLUMNS | {"sparse": mf.Feature(SPARSE, dtype="int32")}
         loaders[", JAX"] = log.loader(batch_size, columns=narrow, framework="jax")
     return {label: partial(iter, loader) for label, loader in loaders.items()}
