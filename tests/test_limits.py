@@ -58,8 +58,8 @@ def npy(header):
     return [b"\x93NUMPY\2\0", len(header).to_bytes(4, "little"), header]
 
 
-def with_dimensions(count):
-    return safetensors(json.dumps({"a": {"dtype": "U8", "shape": [0] * count, "data_offsets": [0, 0]}}))
+def with_shape(shape):
+    return safetensors(f'{{"a":{{"dtype":"U8","shape":{shape},"data_offsets":[0,0]}}}}')
 
 
 CHUNKS = [b"\x19", structs(10**6), 10**6, b"\x26\x00\x00"] * 8
@@ -74,7 +74,8 @@ PAST = {
     "thrift.parquet": (parquet(b"\x1c" * MiB), "footer is damaged"),
     "header.safetensors": ([(10**8 + 1).to_bytes(8, "little"), b"{", 10**8], "the limit is 100,000,000"),
     "json.safetensors": (safetensors('{"a":' * MiB), "damaged header"),
-    "dimensions.safetensors": (with_dimensions(65), "at most 64"),
+    "shape.safetensors": (with_shape('{"a":' * 47_500 + "0" + "}" * 47_500), "damaged header"),
+    "dimensions.safetensors": (with_shape([0] * 65), "at most 64"),
     "tree.safetensors": (saved_tree('["list",' * 202 + "1" + "]" * 202), "more than 200 levels"),
     "index.json": ([10**8 + 1], "limit of 100,000,000"),
     "header.npy": ([b"\x93NUMPY\2\0\xff\xff\xff\xff", 4 * GiB], "the limit is 524,288"),
@@ -108,7 +109,7 @@ def test_past_a_limit(outcomes, name):
 
 
 def test_at_the_limits(cpu, tmp_path):
-    assert mf.load(write(tmp_path / "a", with_dimensions(64)))["a"].shape == (0,) * 64
+    assert mf.load(write(tmp_path / "a", with_shape([0] * 64)))["a"].shape == (0,) * 64
     assert len(mf.read_parquet(write(tmp_path / "b", nested_schema(99))).to_arrow()) == 0
     tree = np.arange(3)
     for _ in range(200):

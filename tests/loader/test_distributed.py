@@ -88,7 +88,8 @@ def test_forked_children_neither_hang_nor_repeat_rows_silently(tmp_path):
                     except (RuntimeError, UserWarning) as error:
                         yield str(error)
 
-        print(*DataLoader(Outcomes(), None, num_workers=2, timeout=30), len(list(begun)), sep="\\n")
+        workers = DataLoader(Outcomes(), None, num_workers=2, timeout=30, multiprocessing_context="fork")
+        print(*workers, len(list(begun)), sep="\\n")
     """
     *outcomes, left = run_python(code).splitlines()
     assert ["before a fork" in line for line in outcomes] == [True, True, False, False]

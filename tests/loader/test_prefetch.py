@@ -268,11 +268,12 @@ def test_the_loop_is_not_held_up_by_a_busy_stream(cpu, framework, source_of):
     assert all(map(np.array_equal, map(on_host, received), sent))
 
 
-def test_a_new_pass_over_a_list_ends_the_last(cpu):
-    batches = mf.prefetch([np.ones(1)] * 3)
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_new_pass_over_a_list_ends_the_last(cpu, count):
+    batches = mf.prefetch([np.ones(1)] * count)
     first = iter(batches)
     next(first)
-    assert len(list(batches)) == 3
+    assert len(list(batches)) == count
     with pytest.raises(RuntimeError, match="ended by a newer one"):
         next(first)
 
@@ -302,3 +303,16 @@ def test_it_needs_no_pyarrow_and_exits_in_mid_pass():
         print(next(batches).shape)
     """
     assert run_python(code) == "(4194304,)"
+
+
+def test_the_exit_is_quiet_while_the_source_blocks():
+    code = """
+        import queue, sys
+        import numpy, memferry as mf, memferry.loader.ahead
+        memferry.loader.ahead.PATIENCE_S, sys.stderr = 0.01, sys.stdout
+        waiting = queue.SimpleQueue()
+        waiting.put(numpy.ones(3))
+        batches = iter(mf.prefetch(iter(lambda: [waiting.get()], None)))
+        next(batches)
+    """
+    assert run_python(code) == ""

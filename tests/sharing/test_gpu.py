@@ -1,9 +1,9 @@
 """The real libraries on a GPU. Each test is a process of its own, and rests on few assumptions."""
 
+import ctypes
 import gc
 import importlib.metadata
 import importlib.util
-import pickle
 import threading
 from functools import partial
 
@@ -346,12 +346,15 @@ def test_another_process_opens_a_numba_array_in_the_middle_of_a_slab():
     from numba import cuda
 
     arrays = [cuda.to_device(np.arange(3) + start) for start in (0, 10, 20)]
+    ipc = arrays[1].get_ipc_handle()._ipc_handle  # which numba-cuda cannot pickle with cuda-bindings 13.4
     code = f"""
-        import pickle
+        import ctypes, numpy
         from numba import cuda
-        cuda.current_context()
-        with pickle.loads({pickle.dumps(arrays[1].get_ipc_handle())!r}) as array:
-            print(array.copy_to_host().tolist())
+        from numba.cuda.cudadrv.driver import IpcHandle, binding
+        handle = binding.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), {ctypes.string_at(ipc.handle.getPtr(), 64)!r}, 64)
+        ipc = IpcHandle(None, handle, 24, offset={ipc.offset})
+        print(ipc.open_array(cuda.current_context(), (3,), numpy.dtype("i8"), (8,)).copy_to_host().tolist())
     """
     assert "[10, 11, 12]" in run_python(code)
 

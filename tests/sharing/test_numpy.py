@@ -1,5 +1,7 @@
 import io
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -98,3 +100,14 @@ def test_a_python_resource_may_use_numpy_and_leaves_exceptions_alone(cpu):
     with mf.numpy_allocator(resource), pytest.raises(IndexError):
         np.ones(100_000)[10**7]
     assert (resource.stats().total_buffers, backing) == (1, {})
+
+
+def test_an_exit_in_another_thread_does_not_end_the_main_one(cpu, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", lambda lost: None)
+
+    def allocate():
+        with mf.numpy_allocator(mf.OnFailure(mf.Limit(mf.HostMemory(), 1024), sys.exit)):
+            np.empty(MiB)
+
+    with ThreadPoolExecutor() as threads:
+        assert isinstance(threads.submit(allocate).exception(), MemoryError)

@@ -113,7 +113,9 @@ class Array:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.view.buffer.resource.backend.opaque:
-            raise BufferError(f"DLPack cannot describe memory of {self.device}; see mf.vulkan.export()")
+            raise BufferError(
+                f"DLPack cannot describe memory of {self.device}; see mf.to_host() and mf.vulkan.export()"
+            )
         return (CPU, 0) if self.device.kind == "cpu" else (CUDA, self.device.index)
 
     def __dlpack__(

@@ -21,6 +21,7 @@ from memferry.files.locations import PathLike
 from memferry.files.places import Place
 from memferry.files.progress import ProgressOption
 from memferry.sizes import LARGEST, Size, parse_size
+from memferry.system.guards import Guarded
 from memferry.system.profiling import profiled
 from memferry.transfer.handle import Transfer
 
@@ -93,7 +94,7 @@ def save(
     place = Place.of(path, filesystem)
     name = os.path.basename(place.path).lower()
     if name.endswith(".safetensors"):
-        with CollectorPaused():
+        with Guarded(CollectorPaused()):
             layout = checkpoints.lay_out(data, metadata)
     elif not name.endswith(".npy"):
         raise ValueError(f"{place.path} must end in .safetensors or .npy; for raw bytes, use mf.write()")

@@ -9,6 +9,7 @@ from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
+from memferry.system.guards import Guarded
 from memferry.system.limits import available_bytes
 
 Work = list[Callable[[], None]]  # in a list, so that its snapshot can be dropped before a waiter goes on
@@ -30,7 +31,7 @@ class Landing(futures.Future[None]):
 
     def wait(self) -> None:
         if not self._is_over:
-            with self._under_way:
+            with Guarded(self._under_way):
                 pass
 
     def result(self, timeout: float | None = None) -> None:
@@ -72,7 +73,7 @@ def make_room(nbytes: int) -> None:
 def start(key: str, work: Callable[[], None], name: str) -> Landing:
     future, unclaimed, previous = Landing(), [work], None
     try:
-        with _lock:
+        with Guarded(_lock):
             previous, _newest[key] = _newest.get(key), future
         _launch(partial(_run, key, previous, future, unclaimed, name))
     except BaseException:
@@ -119,7 +120,7 @@ def _run(key: str, previous: Landing | None, future: Landing, unclaimed: Work, n
 
 
 def _settle(key: str, future: Landing, failure: BaseException | None) -> None:
-    with _lock:
+    with Guarded(_lock):
         if _newest.get(key) is future:
             del _newest[key]
     future.end(failure)

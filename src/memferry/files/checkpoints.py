@@ -25,6 +25,7 @@ from memferry.files.collector import CollectorPaused
 from memferry.files.layout import LONE_NAME, Catalog, Layout, brief, listed
 from memferry.files.moving import identity, is_tensor
 from memferry.files.nodes import Decoder, Encoder, entries
+from memferry.system.guards import Guarded
 
 KEY = "memferry"
 VERSION = 1
@@ -157,7 +158,7 @@ class Checkpoint:
 @contextmanager
 def _reading_description(catalog: Catalog) -> Iterator[None]:
     try:
-        with CollectorPaused():
+        with Guarded(CollectorPaused()):
             yield
     except FormatError:
         raise

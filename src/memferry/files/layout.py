@@ -66,7 +66,10 @@ def check_shape(shape: Any, itemsize: int) -> int:
 
 def brief(value: object) -> str:
     """A file can make a message as long as it likes."""
-    text = str(value)
+    try:
+        text = str(value)
+    except RecursionError:
+        return "(nested too deeply to show)"
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 

@@ -23,6 +23,8 @@ def raw_layout(source: View, offset: int = 0) -> Layout:
 
 
 def replace(place: Place, layout: Layout, wait: bool) -> Transfer | None:
+    if not place.path:
+        raise FileNotFoundError(errno.ENOENT, "The path is empty")
     if place.path.endswith("/"):  # which the key would drop
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), place.path)
     if place.filesystem is None and wait:

@@ -12,6 +12,7 @@ from memferry.backends.device import Device, Stream
 from memferry.backends.functions import Function, HostFunction
 from memferry.errors import report_slow_path
 from memferry.kernels.cache import Binary, digest_of, recall_or_build
+from memferry.system.guards import Guarded
 
 _loading = threading.Lock()
 _interpreting = threading.Lock()  # the interpreter patches Triton's modules while it runs
@@ -48,7 +49,7 @@ class Kernel:
     def load(self, device: Device) -> Function:
         """Compile it for a CUDA device if need be, which takes seconds."""
         if device not in self._loaded:
-            with _loading:
+            with Guarded(_loading):
                 if device not in self._loaded:
                     self._loaded[device] = (
                         self._compiled(device)
@@ -66,7 +67,7 @@ class Kernel:
         )
 
     def _interpret_alone(self, grid: tuple[int, ...], arguments: list[int]) -> None:
-        with _interpreting:
+        with Guarded(_interpreting):
             self.interpret(grid, arguments)
 
     def interpret(self, grid: tuple[int, ...], arguments: list[int]) -> None:

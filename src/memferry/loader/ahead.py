@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 import traceback
 import weakref
@@ -79,8 +80,9 @@ class ReadAhead:
     def stop(self, patience_s: float | None) -> None:
         self.is_stopped = True
         self._rooms.put(None)
-        # A garbage collection may run in the thread itself.
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        # A garbage collection may run in the thread itself, or so late in the exit that no thread can end.
+        can_end = self._thread is not threading.current_thread() and not sys.is_finalizing()
+        if can_end and self._thread.is_alive():
             self._thread.join(patience_s)
         self._drop_items()
         self._items.put(_END)  # for a loop that is waiting in another thread

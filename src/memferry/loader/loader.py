@@ -96,7 +96,8 @@ class Loader:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a Loader cannot be pickled or copied; make one in each process, and save its state_dict()"
+            "a Loader cannot be pickled or copied; make one for each rank, loop over it with no DataLoader, "
+            "and save its state_dict()"
         )
 
     def __len__(self) -> int:

@@ -171,7 +171,8 @@ class _Pass:
                 self.fetched += 1
                 yield partial(upload, tree), has_asides, None
             else:
-                return
+                if not ahead.is_stopped:
+                    return
         yield from ahead.items(self._streams.current_stream)
 
     def copies(self, ahead: ReadAhead) -> Generator[Item, None, None]:

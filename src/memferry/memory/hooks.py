@@ -18,7 +18,8 @@ def keep_interruption(error: BaseException) -> None:
 
 
 def is_interruption(error: BaseException) -> bool:
-    return isinstance(error, KeyboardInterrupt | SystemExit) or _INTERRUPTS in vars(error)
+    is_ending = isinstance(error, KeyboardInterrupt | SystemExit) or _INTERRUPTS in vars(error)
+    return is_ending and threading.current_thread() is threading.main_thread()
 
 
 def take_kept() -> BaseException:

@@ -15,6 +15,7 @@ from memferry.memory.sources import DriverPool
 from memferry.sharing import ledger
 from memferry.sharing.plan import DRIVER_POOL, MODULES, Plan, library
 from memferry.sharing.torch_errands import check_stack, shared_resource
+from memferry.system.guards import Guarded
 
 _sharing = threading.RLock()
 _given: weakref.WeakSet[Resource] = weakref.WeakSet()
@@ -33,7 +34,7 @@ def share(resource: Resource | None = None, *, torch: Literal["native", "pool"] 
     if resource is not None:
         _check_resource(resource)
         _given.add(resource)
-    with _sharing:
+    with Guarded(_sharing):
         stacks = _stacks_with(resource)
         plan = Plan(torch == "pool" or neighbours.is_all_pooled(), _describe(stacks))
         if plan.pools_torch:

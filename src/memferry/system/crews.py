@@ -1,7 +1,7 @@
 """Python threads that run calls for a thread in which Ctrl-C may come at any point.
 
 `concurrent.futures` takes its locks in interpreted code, where Ctrl-C can leave one held, and the next call
-and the exit then hang. A `SimpleQueue` and a `with` block on a bare lock have no such gap.
+and the exit then hang. A `SimpleQueue` and a `Guarded` lock have no such gap.
 """
 
 import atexit
@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
+
+from memferry.system.guards import Guarded
 
 _crews: "weakref.WeakValueDictionary[int, Crew]" = weakref.WeakValueDictionary()
 _is_exiting = False
@@ -52,7 +54,7 @@ class Crew:
     def __init__(self, size: int, name: str) -> None:
         self._size, self._name = size, name
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: set[threading.Thread] = set()
         self._lock = threading.RLock()  # a signal's handler may start a task
         self._unfinished = 0
         self._is_dismissed = False
@@ -60,7 +62,7 @@ class Crew:
 
     def start[Result](self, call: Callable[[], Result]) -> Task[Result]:
         task = Task(call)
-        with self._lock:
+        with Guarded(self._lock):
             if self._is_dismissed or _is_exiting:
                 return task
             if len(self._threads) < min(self._unfinished + 1, self._size):
@@ -73,10 +75,10 @@ class Crew:
 
     def dismiss(self, *, wait: bool) -> None:
         """The threads end once they have run what is queued."""
-        with self._lock:
+        with Guarded(self._lock):
             self._is_dismissed = True
             self._tasks.put(None)
-        for thread in self._threads if wait else ():
+        for thread in list(self._threads) if wait else ():
             if thread is not threading.current_thread():  # a garbage collection may run in any
                 thread.join()
 
@@ -84,13 +86,14 @@ class Crew:
         thread = threading.Thread(target=self._serve, name=f"{self._name}_{len(self._threads)}", daemon=True)
         with suppress(RuntimeError):  # no thread can be had
             thread.start()
-            self._threads.append(thread)
+            self._threads.add(thread)
 
     def _serve(self) -> None:
+        self._threads.add(threading.current_thread())  # Ctrl-C may have cut `_hire` short
         while run := self._tasks.get():
             run()
             del run
-            with self._lock:
+            with Guarded(self._lock):
                 self._unfinished -= 1
         self._tasks.put(None)
 

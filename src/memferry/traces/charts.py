@@ -113,7 +113,7 @@ def _draw_text(axes: Any, title: str, sentences: list[str], title_points: int) -
 def _highest_per_column(columns: NDArray[np.intp], values: NDArray[Any]) -> NDArray[np.float64]:
     """The most that a value was during each column, so that no spike is lost."""
     levels = np.concatenate([[0.0], values])
-    highest = levels[np.searchsorted(columns, np.arange(COLUMNS + 1))]
+    highest: NDArray[np.float64] = levels[np.searchsorted(columns, np.arange(COLUMNS + 1))]
     np.maximum.at(highest, columns, levels[1:])
     return highest
 

@@ -130,7 +130,7 @@ def _lay_out(blocks: NDArray[Any], places: NDArray[np.intp], has_slabs: bool) ->
     else:
         # A gap larger than all that is in use is taken to lie between two of the driver's allocations.
         opens = np.ones(len(blocks), bool)
-        opens[1:] = addresses[1:] - (addresses + sizes)[:-1] > max(sizes.sum(), 2 * MiB)
+        opens[1:] = addresses[1:] - (addresses + sizes)[:-1] > max(int(sizes.sum()), 2 * MiB)
         bases, slabs = addresses[opens], np.cumsum(opens) - 1
         slab_sizes = np.maximum.reduceat(addresses + sizes, np.flatnonzero(opens)) - bases
     largest_first = np.argsort(-slab_sizes, kind="stable")

@@ -16,6 +16,7 @@ from memferry.backends.vulkan.context import QueueName, adopt_context
 from memferry.backends.vulkan.instance import OLDEST_VERSION, describe, number_of
 from memferry.errors import DeviceError
 from memferry.memory.resource import trim
+from memferry.system.guards import Guarded
 from memferry.vulkan.operands import Operands
 from memferry.vulkan.pipelines import drop_pipelines
 
@@ -88,7 +89,7 @@ def queue(device: Any = None) -> Iterator[int]:
     backend = backend_of(place)
     if _borrowers.get(place) == threading.get_ident():
         raise DeviceError(f"this thread has the queue of {place} already")
-    with _lending.setdefault(place, threading.Lock()):
+    with Guarded(_lending.setdefault(place, threading.Lock())):
         _borrowers[place] = threading.get_ident()
         try:
             backend.lend_queues(True)

@@ -14,6 +14,7 @@ from memferry.backends.device import Device, Event, Stream, backend_of
 from memferry.backends.vulkan.context import Context
 from memferry.backends.vulkan.instance import number_of, translated
 from memferry.errors import DeviceError
+from memferry.system.guards import Guarded
 from memferry.vulkan.arguments import Constants
 from memferry.vulkan.spirv import Binding, Extent, Interface
 
@@ -83,7 +84,7 @@ def _close_idle(kept: dict[Any, "Pipeline"], wanted: int) -> int:
 
 def drop_pipelines(device: Device) -> None:
     """The device is idle."""
-    with lock:
+    with Guarded(lock):
         for pipeline in _by_device.pop(device, {}).values():
             pipeline.close()
 
@@ -96,7 +97,7 @@ def _drop_before_the_devices() -> None:
             continue
         with suppress(DeviceError):
             backend_of(device).check_health("exit")  # first, as a fork copies a held lock
-            with lock:
+            with Guarded(lock):
                 while _close_idle(kept, 0) and time.monotonic() < deadline:
                     time.sleep(0.001)
 

@@ -11,6 +11,7 @@ import numpy as np
 from memferry.arrays.array import Array
 from memferry.backends.device import backend_of
 from memferry.memory.buffer import Buffer
+from memferry.system.guards import Guarded
 from memferry.vulkan import pipelines
 from memferry.vulkan.arguments import group_counts, pack_constants, pack_push
 from memferry.vulkan.operands import Operands
@@ -56,7 +57,7 @@ def dispatch(
         for binding, extent in zip(interface.bindings, operands.extents(), strict=True)
     ]
     operands.claim()
-    with pipelines.lock:
+    with Guarded(pipelines.lock):
         pipeline = pipelines.pipeline_for(device, code, interface, special)
         pipeline.launch(operands.stream, ranges, counts, pushed)
 

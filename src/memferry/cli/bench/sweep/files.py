@@ -45,9 +45,9 @@ def _on_device(sweep: Sweep, data: Any, framework: str | None) -> Callable[[], A
 
 
 def _host_view(sweep: Sweep, library: Library) -> Callable[[Any], Any]:
-    return (
-        np.asarray if sweep.device.kind == "cpu" else lambda array: np.asarray(library.peer.download(array))
-    )
+    if sweep.device.kind == "cpu":
+        return np.asarray
+    return lambda array: np.asarray(library.peer.download(array))
 
 
 def single_arrays(sweep: Sweep, folder: Path, nbytes: int) -> Iterator[Row]:
