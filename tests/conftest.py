@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 # With the default 8 hardware queues, pausing one CUDA stream would also stop others that share its queue.
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
@@ -26,6 +27,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 vulkan_support.turn_validation_on()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C off
 
 GPUS = [device.name for device in mf.devices() if device.kind == "cuda"][:1]
 VULKAN = [device.name for device in mf.devices() if device.kind == "vulkan"][:1]

@@ -156,10 +156,13 @@ def test_a_folder_with_no_index_must_have_one_whole_file(cpu, tmp_path):
         mf.load(tmp_path)
 
 
-def test_the_example_gets_the_outputs_of_transformers():
+def test_the_example_gets_the_outputs_of_transformers(monkeypatch):
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "100")  # the Hub's client overflows on a huge one
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.get_hf_file_metadata(hub.hf_hub_url("sentence-transformers/all-MiniLM-L6-v2", "config.json"))
+        hub.get_hf_file_metadata(
+            hub.hf_hub_url("sentence-transformers/all-MiniLM-L6-v2", "config.json"), timeout=100
+        )
     except Exception as error:  # its class depends on the HTTP library that the Hub's client has
         pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
     finished = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True)
