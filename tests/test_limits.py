@@ -74,7 +74,7 @@ PAST = {
     "thrift.parquet": (parquet(b"\x1c" * MiB), "footer is damaged"),
     "header.safetensors": ([(10**8 + 1).to_bytes(8, "little"), b"{", 10**8], "the limit is 100,000,000"),
     "json.safetensors": (safetensors('{"a":' * MiB), "damaged header"),
-    "shape.safetensors": (with_shape('{"a":' * 47_500 + "0" + "}" * 47_500), "damaged header"),
+    "shape.safetensors": (with_shape("[" + '{"a":' * 47_500 + "0" + "}" * 47_500 + "]"), "shape.safetensors"),
     "dimensions.safetensors": (with_shape([0] * 65), "at most 64"),
     "tree.safetensors": (saved_tree('["list",' * 202 + "1" + "]" * 202), "more than 200 levels"),
     "index.json": ([10**8 + 1], "limit of 100,000,000"),

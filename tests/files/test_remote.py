@@ -70,7 +70,7 @@ def test_a_file_uri(cpu, npy):
 def test_a_file_that_changes_during_the_read(cpu, memory):
     memory.pipe("/bucket/raw", bytes(10))
     with pytest.raises(mf.FormatError, match="raw was changed"):
-        mf.read("bucket/raw", filesystem=memory, progress=lambda *_: memory.pipe("/bucket/raw", bytes(9)))
+        mf.read("bucket/raw", filesystem=memory, progress=lambda *_: memory.pipe("/bucket/raw", bytes(11)))
 
 
 def test_a_failed_upload_leaves_the_old_file_and_no_litter(cpu, memory, monkeypatch):

@@ -389,7 +389,7 @@ def test_bad_features(options, cause):
 
 
 def test_pickling_says_what_to_do_instead(cpu, small):
-    with pytest.raises(TypeError, match="make one in each process"):
+    with pytest.raises(TypeError, match="make one for each rank"):
         pickle.dumps(mf.Loader(small, 8))
 
 

@@ -102,9 +102,7 @@ def test_a_python_resource_may_use_numpy_and_leaves_exceptions_alone(cpu):
     assert (resource.stats().total_buffers, backing) == (1, {})
 
 
-def test_an_exit_in_another_thread_does_not_end_the_main_one(cpu, monkeypatch):
-    monkeypatch.setattr(sys, "unraisablehook", lambda lost: None)
-
+def test_an_exit_in_another_thread_does_not_end_the_main_one(cpu):
     def allocate():
         with mf.numpy_allocator(mf.OnFailure(mf.Limit(mf.HostMemory(), 1024), sys.exit)):
             np.empty(MiB)

@@ -18,8 +18,7 @@ def keep_interruption(error: BaseException) -> None:
 
 
 def is_interruption(error: BaseException) -> bool:
-    is_ending = isinstance(error, KeyboardInterrupt | SystemExit) or _INTERRUPTS in vars(error)
-    return is_ending and threading.current_thread() is threading.main_thread()
+    return isinstance(error, KeyboardInterrupt | SystemExit) or _INTERRUPTS in vars(error)
 
 
 def take_kept() -> BaseException:

@@ -1,5 +1,6 @@
 """NumPy's own arrays in memferry's memory, through its data allocation handler (NEP 49)."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -126,10 +127,12 @@ def _take_after_reclaiming(resource: Resource, block: cython.pointer, status: in
             report_slow_path("pinned memory is used up, so NumPy gets pageable memory", warn=True)
         return False
     except BaseException as error:
-        # NumPy would lose an interruption, so the interpreter raises it as soon as it runs again.
-        if not is_interruption(error) or Py_AddPendingCall(_raise, cython.cast(cython.p_void, error)):
+        if not is_interruption(error):
             raise
-        native.keep_object(cython.cast(cython.p_void, error))
+        # NumPy would lose it, so the interpreter raises it as soon as it runs again: in the main thread only.
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and Py_AddPendingCall(_raise, cython.cast(cython.p_void, error)) == 0:
+            native.keep_object(cython.cast(cython.p_void, error))
         return False
     return True
 

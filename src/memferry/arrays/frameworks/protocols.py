@@ -14,12 +14,13 @@ PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "_
 
 class Protocols(Framework):
     def read(self, array: Any) -> View:
-        if hasattr(array, "__dlpack__"):
+        if isinstance(array, np.generic):  # whose DLPack has no dates or strings
+            array = np.asarray(array)
+        elif hasattr(array, "__dlpack__"):
             return read_dlpack(array)
-        if hasattr(array, "__cuda_array_interface__"):
+        elif hasattr(array, "__cuda_array_interface__"):
             return _read_cuda_interface(array)
-        is_bytes = isinstance(array, bytes) and not isinstance(array, np.generic)
-        view = of_numpy(np.asarray(memoryview(array) if is_bytes else array))
+        view = of_numpy(np.asarray(memoryview(array) if isinstance(array, bytes) else array))
         view.readonly |= hasattr(array, "__array__")  # which may have made a copy
         return view
 
