@@ -50,6 +50,13 @@ def _start_interpreter():
         return interpreter._LangPatchScope()
 
     interpreter._patch_lang = patch_once
+    # It gives a comparison its operands' type, and Triton 3.9 then refuses its broadcast as a mask.
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_declared(builder, block_type, scalar):
+        return splat(builder, block_type, interpreter.TensorHandle(scalar.data, block_type.scalar))
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_declared
 
 
 if not GPUS and importlib.util.find_spec("triton"):
