@@ -42,7 +42,7 @@ check-installs: $(VENV)/.extra-test build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip "setuptools>=77" "cython>=3.3" "numpy>=2"
+	$(BIN)/pip install --quiet --upgrade pip "setuptools>=77" "cython>=3.3" "numpy>=2.3.2"
 
 $(VENV)/.built: $(SOURCES) | $(BIN)/python
 	$(BIN)/python setup.py --quiet build_ext --inplace

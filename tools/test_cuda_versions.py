@@ -88,7 +88,7 @@ def run(fetched, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bindings", ["==12.8.0", "==12.9.*", "==13.0.*", ""], ids=lambda pin: pin or "newest"
+    "bindings", ["==12.9.3", "==12.9.*", "==13.0.*", ""], ids=lambda pin: pin or "newest"
 )
 @pytest.mark.parametrize("driver", SUPPORTED)
 def test_every_call_passes_through_the_bindings(run, driver, bindings):
