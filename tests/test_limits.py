@@ -1,6 +1,7 @@
 """What docs/limits.md states: a file past a limit is refused in little memory and time."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -63,6 +64,8 @@ def with_shape(shape):
 
 
 CHUNKS = [b"\x19", structs(10**6), 10**6, b"\x26\x00\x00"] * 8
+# From 3.14 the JSON parser takes a value that is too deep to print.
+DEEP_SHAPE = "nested too deeply to show" if sys.version_info >= (3, 14) else "damaged header"
 PAST = {
     "footer.parquet": (parquet(512 * MiB + 1), "the limit is 512 MiB"),
     "groups.parquet": (parquet(b"\x49", structs(10**6 + 1), 2 * MiB), "1,000,001 row groups"),
@@ -74,7 +77,7 @@ PAST = {
     "thrift.parquet": (parquet(b"\x1c" * MiB), "footer is damaged"),
     "header.safetensors": ([(10**8 + 1).to_bytes(8, "little"), b"{", 10**8], "the limit is 100,000,000"),
     "json.safetensors": (safetensors('{"a":' * MiB), "damaged header"),
-    "shape.safetensors": (with_shape("[" + '{"a":' * 47_500 + "0" + "}" * 47_500 + "]"), "shape.safetensors"),
+    "shape.safetensors": (with_shape("[" + '{"a":' * 47_500 + "0" + "}" * 47_500 + "]"), DEEP_SHAPE),
     "dimensions.safetensors": (with_shape([0] * 65), "at most 64"),
     "tree.safetensors": (saved_tree('["list",' * 202 + "1" + "]" * 202), "more than 200 levels"),
     "index.json": ([10**8 + 1], "limit of 100,000,000"),

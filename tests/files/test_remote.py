@@ -67,10 +67,14 @@ def test_a_file_uri(cpu, npy):
     assert mf.load(npy.as_uri(), framework="numpy").tolist() == np.load(npy).tolist() == [0, 1, 2]
 
 
-def test_a_file_that_changes_during_the_read(cpu, memory):
+# Whether an open file shows that it has shrunk depends on the release of fsspec.
+@pytest.mark.parametrize(
+    ("size", "message"), [(11, "raw was changed"), (9, "raw was changed|raw ends before .* cut short")]
+)
+def test_a_file_that_changes_during_the_read(cpu, memory, size, message):
     memory.pipe("/bucket/raw", bytes(10))
-    with pytest.raises(mf.FormatError, match="raw was changed"):
-        mf.read("bucket/raw", filesystem=memory, progress=lambda *_: memory.pipe("/bucket/raw", bytes(11)))
+    with pytest.raises(mf.FormatError, match=message):
+        mf.read("bucket/raw", filesystem=memory, progress=lambda *_: memory.pipe("/bucket/raw", bytes(size)))
 
 
 def test_a_failed_upload_leaves_the_old_file_and_no_litter(cpu, memory, monkeypatch):
